@@ -1,0 +1,40 @@
+"""Explain vision models, and test the explanations against controls."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xaibook.datasets.catalog import load_dataset
+    from xaibook.datasets.sample import Sample
+    from xaibook.errors import XaibookError
+    from xaibook.experiments.grid import audit
+    from xaibook.explainers.explain import explain
+    from xaibook.metrics.score import score
+    from xaibook.models.loading import load_model
+    from xaibook.publish.chapter import Chapter
+
+__all__ = ["Chapter", "Sample", "XaibookError", "audit", "explain", "load_dataset", "load_model", "score"]
+
+# Imported on first use: torch takes seconds to load, and the command line rarely needs it.
+_HOMES = {
+    "Chapter": "publish.chapter",
+    "Sample": "datasets.sample",
+    "XaibookError": "errors",
+    "audit": "experiments.grid",
+    "explain": "explainers.explain",
+    "load_dataset": "datasets.catalog",
+    "load_model": "models.loading",
+    "score": "metrics.score",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("xaibook")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xaibook' has no attribute {name!r}")
+    return getattr(import_module(f"xaibook.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,27 @@
+"""Writes that either happen whole or not at all."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `target`; the file or folder made there becomes `target` on success."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield draft
+        if draft.is_dir() and target.is_dir():
+            # A rename cannot replace a folder that holds files.
+            former = target.rename(draft.with_suffix(".former"))
+            draft.rename(target)
+            shutil.rmtree(former)
+        else:
+            draft.replace(target)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,66 @@
+"""The settings of a method, a metric or a loader are its keyword-only arguments."""
+
+import hashlib
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
+from numbers import Integral, Real
+from typing import Any, Literal, get_args, get_origin
+
+from xaibook.errors import InputError, unknown
+
+
+def resolve(package: str, path: str) -> Callable[..., Any]:
+    """Import "module.function" from one of our packages. Catalogues name code this way to stay torch-free."""
+    module, function = path.split(".")
+    return getattr(import_module(f"xaibook.{package}.{module}"), function)
+
+
+def declared(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters
+    return {name: each for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+
+
+def changed(owner: str, function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check `given`, and keep what differs from the defaults: a new option then leaves stored keys valid."""
+    parameters = declared(function)
+    settings = {}
+    for name, value in given.items():
+        if name not in parameters:
+            raise unknown(f"{owner} setting", name, parameters)
+        value = checked(f"{owner}'s {name}", value, parameters[name].annotation)
+        if value != parameters[name].default:
+            settings[name] = value
+    return settings
+
+
+def checked(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a `kind`: one of a Literal's choices, a flag, a count from 1 or an amount from 0."""
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise InputError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}.")
+    if kind is bool and not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    if kind is int:
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+            raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        return int(value)
+    if kind is float:
+        if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise InputError(f"{name} must be a number of at least 0, not {value!r}.")
+        return float(value)
+    return value
+
+
+def source_version(function: Any) -> str:
+    """A hash of a plug-in's own source, so that editing it does not bring back its former rows."""
+    if isinstance(function, partial):
+        text = f"{source_version(function.func)}{function.args}{function.keywords}"
+    else:
+        try:
+            text = inspect.getsource(function)
+        except (OSError, TypeError):
+            code = getattr(function, "__code__", None)
+            text = f"{code.co_code}{code.co_consts}{code.co_names}" if code else type(function).__qualname__
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
