@@ -1,0 +1,1 @@
+"""Files on disk, read as `Sample`s: one module a data set."""

@@ -1,0 +1,68 @@
+"""COCO val2017, with a mask and boxes for each category in a photo. A crowd counts as its category."""
+
+import json
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as rle
+
+from xaibook.datasets.boxes import scaled
+from xaibook.datasets.classes import classes_of
+from xaibook.datasets.images import image_tensor, mask_tensor, open_image
+from xaibook.datasets.sample import Category, Dataset, Sample, shuffled, with_categories
+from xaibook.errors import InputError, describe
+
+
+def load(root: Path, *, size: int = 224) -> Dataset:
+    index = root / "annotations" / "instances_val2017.json"
+    photos, objects = _read_index(index) if index.is_file() and (root / "val2017").is_dir() else ({}, {})
+
+    def read(name: str) -> Sample:
+        photo = photos[name]
+        width, height = photo["width"], photo["height"]
+        categories = []
+        for category, instances in sorted(objects.get(photo["id"], {}).items()):
+            mask = np.any([_decode(each["segmentation"], height, width) for each in instances], axis=0)
+            boxes = [[x, y, x + w, y + h] for x, y, w, h in (each["bbox"] for each in instances)]
+            categories.append(
+                Category(
+                    category,
+                    classes_of(category),
+                    mask_tensor(mask, size),
+                    scaled(boxes, (width, height), size),
+                )
+            )
+        image = image_tensor(open_image(root / "val2017" / photo["file_name"]), size)
+        return with_categories(Sample(name, image), categories)
+
+    return Dataset("coco", shuffled(photos), read)
+
+
+def _read_index(path: Path) -> tuple[dict[str, Any], dict[int, dict[str, list[Any]]]]:
+    try:
+        index = json.loads(path.read_bytes())
+        names = {category["id"]: category["name"] for category in index["categories"]}
+        objects: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        for each in index["annotations"]:
+            objects[each["image_id"]][names[each["category_id"]]].append(each)
+        return {Path(photo["file_name"]).stem: photo for photo in index["images"]}, objects
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is not a COCO instances file ({describe(error)}). Download it again."
+        ) from error
+
+
+def _decode(segmentation: Any, height: int, width: int) -> np.ndarray:
+    if isinstance(segmentation, list):
+        # Fewer than three points enclose nothing, and pycocotools would read two points as a box.
+        polygons = [points for points in segmentation if len(points) >= 6]
+        if not polygons:
+            return np.zeros((height, width), np.uint8)
+        segmentation = rle.merge(rle.frPyObjects(polygons, height, width))
+    elif isinstance(segmentation["counts"], list):
+        segmentation = rle.frPyObjects(segmentation, height, width)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its use of NumPy 1's API
+        return rle.decode(segmentation)

@@ -1,0 +1,74 @@
+"""Fetch a data set's archives, check them, and unpack them so that its folder is whole or absent."""
+
+import shutil
+import tarfile
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+
+import pooch
+
+from xaibook.datasets.catalog import Archive
+from xaibook.errors import InputError, XaibookError, describe
+
+
+def download(archives: Sequence[Archive], target: Path) -> None:
+    """Unpack `archives` into the new folder `target`. After a failure, finished downloads are reused."""
+    if target.exists() and any(target.iterdir()):
+        raise InputError(f"{target} holds files, but not the data set. Move them away and try again.")
+    workshop = target.with_name(f".{target.name}.download")
+    fetched = [_fetch(archive, workshop) for archive in archives]
+    unpacked = workshop / "unpacked"
+    shutil.rmtree(unpacked, ignore_errors=True)  # left by a run that was killed
+    try:
+        for path in fetched:
+            _unpack(path, unpacked)
+        if target.exists():
+            target.rmdir()
+        unpacked.rename(target)
+    finally:
+        shutil.rmtree(unpacked, ignore_errors=True)
+    shutil.rmtree(workshop)
+
+
+def _fetch(archive: Archive, folder: Path) -> Path:
+    name = archive.url.rsplit("/", 1)[-1]
+    try:
+        return Path(pooch.retrieve(archive.url, archive.checksum, name, folder, progressbar=True))
+    except ValueError as error:
+        raise XaibookError(
+            f"{archive.url} does not have the checksum {archive.checksum}, so it was discarded. "
+            "Try again; if it still differs, the file has changed at its source."
+        ) from error
+    except OSError as error:
+        raise XaibookError(
+            f"Cannot download {archive.url} ({describe(error)}). Check the connection and the free space, "
+            f"or put the file in {folder} yourself, and run the command again."
+        ) from error
+
+
+def _unpack(path: Path, folder: Path) -> None:
+    try:
+        if tarfile.is_tarfile(path):
+            with tarfile.open(path) as tar:
+                for member in tar:
+                    _check_member(path, member.name, plain=member.isfile() or member.isdir())
+                tar.extractall(folder, filter="data")
+        else:
+            with zipfile.ZipFile(path) as archive:
+                for name in archive.namelist():
+                    _check_member(path, name, plain=True)  # zipfile writes a link as an ordinary file
+                archive.extractall(folder)
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError) as error:
+        raise XaibookError(
+            f"Cannot unpack {path} ({describe(error)}). Check the free space, and run the command again."
+        ) from error
+
+
+def _check_member(archive: Path, name: str, *, plain: bool) -> None:
+    member = PureWindowsPath(name)  # understands both kinds of slash, and drive letters
+    if not plain or member.anchor or ".." in member.parts:
+        raise XaibookError(
+            f"{archive.name} holds {name!r}, which is a link or points outside its folder. Nothing was "
+            "unpacked; get the data set from its publisher."
+        )

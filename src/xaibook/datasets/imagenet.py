@@ -1,0 +1,36 @@
+"""ImageNet-1k's validation photos with their boxes: flat or in class folders, with XML files or the CSV."""
+
+from pathlib import Path
+
+from xaibook.datasets.boxes import BoxFile, read_solution_csv, read_xml, scaled
+from xaibook.datasets.classes import class_index
+from xaibook.datasets.images import files_by_stem, image_tensor, open_image
+from xaibook.datasets.sample import Dataset, Sample, shuffled
+
+
+def find_photos(root: Path) -> dict[str, Path]:
+    return files_by_stem(root, ["ILSVRC/Data/CLS-LOC/val", "val", "ILSVRC2012_img_val", "."])
+
+
+def read_photo(path: Path, annotation: BoxFile | None, size: int) -> Sample:
+    """A photo of the ImageNet family. Its label comes from its boxes, or else from its class folder."""
+    image = open_image(path)
+    if annotation and annotation.names:
+        boxes = scaled(annotation.boxes, annotation.size or image.size, size)
+        return Sample(path.stem, image_tensor(image, size), class_index(annotation.names[0]), boxes=boxes)
+    folder = path.parent.name
+    label = class_index(folder) if folder.startswith("n") and folder[1:].isdigit() else None
+    return Sample(path.stem, image_tensor(image, size), label)
+
+
+def load(root: Path, *, size: int = 224) -> Dataset:
+    photos = find_photos(root)
+    xml = files_by_stem(root, ["ILSVRC/Annotations/CLS-LOC/val", "val", "."], [".xml"])
+    solution = root / "LOC_val_solution.csv"
+    table = read_solution_csv(solution) if solution.is_file() and photos.keys() - xml.keys() else {}
+
+    def read(name: str) -> Sample:
+        annotation = read_xml(xml[name], first_pixel=0) if name in xml else table.get(name)
+        return read_photo(photos[name], annotation, size)
+
+    return Dataset("imagenet", shuffled(photos), read)
