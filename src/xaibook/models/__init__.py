@@ -1,0 +1,1 @@
+"""Networks: how they load, and where their layers, tokens and attention are."""

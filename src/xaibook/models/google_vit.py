@@ -1,0 +1,48 @@
+"""Google's ViT-B/16, moved from transformers' names into timm's class so that there is one ViT code path."""
+
+import timm
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+NAME = "google/vit-base-patch16-224"
+
+_OUTER = {
+    "patch_embed.proj": "vit.embeddings.patch_embeddings.projection",
+    "norm": "vit.layernorm",
+    "head": "classifier",
+}
+_BLOCK = {
+    "norm1": "layernorm_before",
+    "attn.proj": "attention.output.dense",
+    "norm2": "layernorm_after",
+    "mlp.fc1": "intermediate.dense",
+    "mlp.fc2": "output.dense",
+}
+
+
+def create(pretrained: bool) -> nn.Module:
+    network = timm.create_model("vit_base_patch16_224")
+    for module in network.modules():
+        if isinstance(module, nn.LayerNorm):
+            module.eps = 1e-12  # transformers' value; timm's is 1e-6
+    if pretrained:
+        network.load_state_dict(_renamed(load_file(hf_hub_download(NAME, "model.safetensors"))))
+    return network
+
+
+def _renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    ours = {
+        "cls_token": theirs["vit.embeddings.cls_token"],
+        "pos_embed": theirs["vit.embeddings.position_embeddings"],
+    }
+    for kind in ("weight", "bias"):
+        ours |= {f"{new}.{kind}": theirs[f"{old}.{kind}"] for new, old in _OUTER.items()}
+        for index in range(12):
+            block, layer = f"blocks.{index}", f"vit.encoder.layer.{index}"
+            ours |= {f"{block}.{new}.{kind}": theirs[f"{layer}.{old}.{kind}"] for new, old in _BLOCK.items()}
+            ours[f"{block}.attn.qkv.{kind}"] = torch.cat(
+                [theirs[f"{layer}.attention.attention.{part}.{kind}"] for part in ("query", "key", "value")]
+            )
+    return ours

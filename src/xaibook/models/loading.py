@@ -1,0 +1,97 @@
+"""From a name, a checkpoint or a module to a `Model`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import nn
+
+from xaibook.errors import InputError, WeightsUnavailable, describe, unknown
+from xaibook.models import checkpoints, google_vit
+from xaibook.models.model import Model, choose_device
+
+ModelLike = str | os.PathLike[str] | nn.Module
+
+
+def load_model(
+    model: ModelLike,
+    *,
+    pretrained: bool = True,
+    weights: str | os.PathLike[str] | None = None,
+    device: str = "cpu",
+) -> Model:
+    """A classifier that takes images in [0, 1] and returns logits.
+
+    Args:
+        model: A timm name or "google/vit-base-patch16-224", which gets its normalisation put inside it;
+            a checkpoint with timm's config.json beside it; or any module, which is taken as it is.
+        pretrained: False gives a named model random weights.
+        weights: A safetensors file or state dict for a named model. It may have another number of classes.
+        device: Where a named model goes: "auto", "cpu", "cuda" and so on. A module stays where it is.
+    """
+    if isinstance(model, nn.Module):
+        if weights is not None:
+            raise InputError("A module is taken as it is. Load the weights into it first, or give a name.")
+        return model if isinstance(model, Model) else Model(model)
+    check_name(model)
+    name, options = str(model), dict[str, Any]()
+    if _is_checkpoint(name):
+        name, weights, options = checkpoints.read_timm_config(Path(name).expanduser())
+        check_name(name)
+    place = choose_device(device)
+    if weights is not None:
+        network = _from_checkpoint(name, Path(weights).expanduser(), options)
+        name = f"{name} ({Path(weights).name})"
+    elif pretrained:
+        network = _download(name)
+    else:
+        network = _create(name, pretrained=False)
+        name = f"{name} (random weights)"
+    config: Any = network.pretrained_cfg
+    return Model(network, name, config["mean"], config["std"]).eval().to(place)
+
+
+def check_name(model: object) -> None:
+    """Refuse a misspelt name without loading anything."""
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"A model is a name, a checkpoint's path or an nn.Module, not {model!r}.")
+    name = str(model)
+    if name == google_vit.NAME or _is_checkpoint(name):
+        return
+    name = name.removeprefix("timm/")
+    tagged = timm.list_pretrained()
+    if not timm.is_model(name) or ("." in name and name not in tagged):
+        raise unknown("model", name, [google_vit.NAME, *timm.list_models(), *tagged])
+
+
+def _is_checkpoint(name: str) -> bool:
+    if name == google_vit.NAME or timm.is_model(name.removeprefix("timm/")):
+        return name.lower().endswith(checkpoints.SUFFIXES)
+    return name.lower().endswith(checkpoints.SUFFIXES) or Path(name).expanduser().exists()
+
+
+def _create(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
+    if name == google_vit.NAME:
+        return google_vit.create(pretrained)
+    return timm.create_model(name.removeprefix("timm/"), pretrained=pretrained, **options)
+
+
+def _download(name: str) -> nn.Module:
+    try:
+        return _create(name, pretrained=True)
+    except Exception as error:  # the hub, its HTTP client and timm each have their own
+        raise WeightsUnavailable(
+            f"Cannot download the pretrained weights of {name} ({describe(error)}) Check the connection to "
+            "huggingface.co, or pass weights=PATH for a file on this machine."
+        ) from error
+
+
+def _from_checkpoint(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
+    state = checkpoints.read_weights(path)
+    network: Any = _create(name, pretrained=False, **options)
+    head = state.get(f"{network.pretrained_cfg['classifier']}.weight")
+    if head is not None and len(head) != network.num_classes:
+        network.reset_classifier(len(head))
+    checkpoints.apply_weights(network, state, path)
+    return network

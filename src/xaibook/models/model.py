@@ -1,0 +1,83 @@
+"""A classifier as the rest of the package sees it: images in [0, 1] in, logits out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from xaibook.errors import InputError
+from xaibook.seeding import fingerprint
+
+
+class Model(nn.Module):
+    """A network behind its own normalisation. A bare module has no `name`, and no normalisation."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        name: str | None = None,
+        mean: Sequence[float] = (0.0,),
+        std: Sequence[float] = (1.0,),
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.name = name
+        self.training = network.training
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Always a new tensor, so a network that works in place cannot alter the caller's images.
+        output = self.network((images - self.mean.to(images)) / self.std.to(images))
+        logits = getattr(output, "logits", output)
+        if not isinstance(logits, Tensor) or logits.ndim != 2:
+            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
+            raise InputError(f"The model must return logits as (N, classes), not {found}. Wrap it to do so.")
+        return logits
+
+    def place(self, images: Tensor) -> Tensor:
+        """A copy of `images` on the network's device and in its precision."""
+        tensors = chain(self.network.parameters(), self.network.buffers())
+        like = next((each for each in tensors if each.is_floating_point()), images)
+        with torch.inference_mode(False):
+            return images.detach().to(like, copy=True)
+
+    def fingerprint(self) -> str:
+        """A hash of the structure, the weights and the normalisation."""
+        # A function's repr holds its address, which differs between runs.
+        structure = [line.split(" at 0x")[0] for line in repr(self.network).splitlines()]
+        return fingerprint(structure, self.mean, self.std, *chain(*self.network.state_dict().items()))
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Use `model` frozen and in evaluation mode, with autograd on, then give it back as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    weights = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
+    try:
+        model.eval()
+        for weight, _, _ in weights:
+            weight.requires_grad_(False)
+            weight.grad = None
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for weight, requires_grad, grad in weights:
+            weight.requires_grad_(requires_grad)
+            weight.grad = grad
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"This machine has no device {name!r}. Use auto or cpu.") from error
