@@ -1,0 +1,1 @@
+"""A model and images in, one map an image out."""

@@ -1,0 +1,74 @@
+"""Class activation maps. One pass gives a layer's features A and gradients; grad-cam's classes weigh them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_grad_cam import GradCAM, GradCAMPlusPlus
+from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
+from torch import Tensor, nn
+
+from xaibook.errors import InputError
+from xaibook.explainers.batch import Batch
+from xaibook.models.anatomy import Layout, Readout, cam_readout
+
+
+def grad_cam(batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None) -> Tensor:
+    r""":math:`\mathrm{ReLU} \sum_c w_c A^c`, with :math:`w_c` the mean of :math:`\partial f / \partial A^c`
+    over positions (Selvaraju et al., 2017).
+    """
+    return weighted_cam(GradCAM, batch, layer=layer, layout=layout)
+
+
+def grad_cam_pp(
+    batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None
+) -> Tensor:
+    r"""Grad-CAM with :math:`w_c = \sum_i \mathrm{ReLU}(g_i)\, g_i^2 / (2 g_i^2 + g_i^3 \sum_j A^c_j)`, where
+    :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018).
+    """
+    return weighted_cam(GradCAMPlusPlus, batch, layer=layer, layout=layout)
+
+
+def weighted_cam(
+    variant: type, batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None
+) -> Tensor:
+    """The map of any of grad-cam's classes, with its ReLU and without that library's rescaling."""
+    readout = batch.shared(
+        ("readout", layer, layout), lambda: cam_readout(batch.model, batch.images, layer, layout)
+    )
+    features, gradients = batch.shared(readout, lambda: _features_and_gradients(batch, readout))
+    cam = variant(batch.model, [readout.module], reshape_transform=readout.as_grid)
+    cam.activations_and_grads.release()  # its own hooks, which the shared pass makes needless
+    grids = []
+    for index, target in enumerate(batch.targets.tolist()):
+        one = slice(index, index + 1)
+        targets = [ClassifierOutputTarget(target)]
+        grids.append(
+            cam.get_cam_image(
+                batch.images[one], readout.module, targets, features[one].copy(), gradients[one].copy()
+            )
+        )
+    return batch.upsampled(torch.from_numpy(np.concatenate(grids)).relu())
+
+
+def _features_and_gradients(batch: Batch, readout: Readout) -> tuple[np.ndarray, np.ndarray]:
+    outputs: list[Tensor] = []
+
+    def start_graph(module: nn.Module, inputs: Any, output: Any) -> Tensor:
+        if not isinstance(output, Tensor):
+            raise InputError(f"Layer {readout.name!r} returns a {type(output).__name__}. Choose another.")
+        # The graph starts here, so the backward pass stops here. The copy survives an in-place activation.
+        outputs.append(output.detach().requires_grad_())
+        return outputs[-1].clone()
+
+    with readout.module.register_forward_hook(start_graph):
+        score = batch.model(batch.images).gather(1, batch.targets[:, None]).sum()
+    reached = outputs and score.requires_grad
+    gradient = torch.autograd.grad(score, outputs[-1], allow_unused=True)[0] if reached else None
+    if gradient is None or (gradient.any() and not readout.as_grid(gradient).any()):
+        raise InputError(
+            f"No gradient reaches the image positions of layer {readout.name!r}: they are cut off from the "
+            f"output. Use layer={cam_readout(batch.model, batch.images).name!r}."
+        )
+    features, gradients = (readout.as_grid(each.detach()) for each in (outputs[-1], gradient))
+    return features.float().cpu().numpy(), gradients.float().cpu().numpy()

@@ -1,0 +1,65 @@
+"""Methods made of plain input gradients. f is the target's logit, x the image and k a colour."""
+
+import torch
+from torch import Tensor
+
+from xaibook.explainers.batch import Batch
+from xaibook.explainers.fills import Fill, filled
+from xaibook.models.model import Model
+
+
+def input_gradients(model: Model, images: Tensor, targets: Tensor) -> Tensor:
+    images = images.detach().requires_grad_()
+    return torch.autograd.grad(model(images).gather(1, targets[:, None]).sum(), images)[0]
+
+
+def _gradients(batch: Batch) -> Tensor:
+    return batch.shared("gradients", lambda: input_gradients(batch.model, batch.images, batch.targets))
+
+
+def _noisy_gradients(batch: Batch, samples: int, noise: float) -> Tensor:
+    """Over noisy copies of each image: the gradient's mean, mean magnitude and variance, as (N, 3, H, W)."""
+
+    def moments(image: Tensor, target: int) -> Tensor:
+        # Drawn on the CPU, so that the device does not change the draws.
+        draws = torch.randn(samples, *image.shape[1:]).to(image)
+        copies = image + draws * noise * batch.model.std.to(image)
+        gradients = torch.cat(
+            [
+                input_gradients(batch.model, part, batch.targets.new_full((len(part),), target))
+                for part in copies.split(batch.batch_size)
+            ]
+        )
+        per_colour = [gradients.mean(0), gradients.abs().mean(0), gradients.var(0, correction=0)]
+        return torch.stack(per_colour).sum(1)[None]
+
+    return batch.shared(("noisy gradients", samples, noise), lambda: batch.each("noise", moments))
+
+
+def saliency(batch: Batch) -> Tensor:
+    r""":math:`\sum_k |\partial f / \partial x_k|` (Simonyan et al., 2014)."""
+    return _gradients(batch).abs().sum(1)
+
+
+def input_x_gradient(batch: Batch, *, baseline: Fill = "black") -> Tensor:
+    r""":math:`\sum_k (x_k - b_k)\, \partial f / \partial x_k` (Shrikumar et al., 2016).
+
+    The baseline b is 0. With "mean" the input is the normalised image, as in code that normalises first.
+    """
+    return ((batch.images - filled(batch.model, batch.images, baseline)) * _gradients(batch)).sum(1)
+
+
+def smoothgrad(batch: Batch, *, samples: int = 20, noise: float = 1.0, absolute: bool = False) -> Tensor:
+    r""":math:`\sum_k \mathrm{E}_\epsilon\, \partial_k f(x + \epsilon)` (Smilkov et al., 2017).
+
+    The noise is Gaussian, with sd `noise` after normalising. `absolute` averages the gradients' magnitudes.
+    """
+    return _noisy_gradients(batch, samples, noise)[:, 1 if absolute else 0]
+
+
+def vargrad(batch: Batch, *, samples: int = 20, noise: float = 1.0) -> Tensor:
+    r""":math:`\sum_k \mathrm{Var}_\epsilon\, \partial_k f(x + \epsilon)` (Adebayo et al., 2018).
+
+    It uses SmoothGrad's draws.
+    """
+    return _noisy_gradients(batch, samples, noise)[:, 2]

@@ -1,0 +1,66 @@
+"""A method with its settings: one of ours by name, a Captum or grad-cam class, or a plain function."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xaibook import settings
+from xaibook.errors import InputError, unknown
+from xaibook.explainers.batch import Batch
+from xaibook.explainers.catalog import METHODS
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    function: Callable[..., Any]
+    settings: Mapping[str, Any]
+    version: str | None  # None for a function with no given name, which is never cached
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The batch's maps, as (N, H, W) on the CPU."""
+        maps = torch.as_tensor(self.function(batch, **self.settings)).detach()
+        count, _, height, width = batch.images.shape
+        maps = maps.sum(1) if maps.ndim == 4 else maps
+        if maps.shape != (count, height, width):
+            raise InputError(
+                f"{self.name} gave maps of shape {tuple(maps.shape)}. Return (N, H, W) or (N, C, H, W), at "
+                f"the images' size of {height} x {width}."
+            )
+        return maps.to("cpu", torch.promote_types(batch.images.dtype, torch.float32), copy=True)
+
+
+def as_method(method: str | Callable[..., Any], given: Mapping[str, Any], name: str | None = None) -> Method:
+    if isinstance(method, str):
+        if method not in METHODS:
+            raise unknown("method", method, METHODS)
+        function = settings.resolve("explainers", METHODS[method].function)
+        return Method(
+            method, function, settings.changed(method, function, given), str(METHODS[method].version)
+        )
+    if not callable(method):
+        raise InputError(f"A method is a name, a function, or a class of Captum or grad-cam, not {method!r}.")
+    return Method(
+        name or getattr(method, "__name__", type(method).__name__),
+        _adapted(method),
+        dict(given),
+        settings.source_version(method) if name else None,
+    )
+
+
+def _adapted(method: Any) -> Callable[..., Tensor]:
+    if isinstance(method, type) and hasattr(method, "get_cam_image"):
+        return partial(settings.resolve("explainers", "cams.weighted_cam"), method)
+
+    def call(batch: Batch, image: Tensor, target: int, **options: Any) -> Tensor:
+        image = image.clone().requires_grad_(isinstance(method, type))
+        if isinstance(method, type):
+            return method(batch.model).attribute(image, target=target, **options)
+        return torch.as_tensor(method(batch.model, image, batch.targets.new_tensor([target]), **options))
+
+    # One image at a time, so that foreign code cannot make a map depend on its batch mates.
+    return lambda batch, **options: batch.each("plug-in", partial(call, batch, **options))

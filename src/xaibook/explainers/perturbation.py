@@ -1,0 +1,86 @@
+"""Methods that hide parts of the image and watch the output. They need no gradient."""
+
+import math
+
+import torch
+from captum.attr import Lime, Occlusion
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from xaibook.errors import InputError
+from xaibook.explainers.batch import Batch
+from xaibook.explainers.fills import Fill, filled
+
+
+def occlusion(batch: Batch, *, window: int = 15, stride: int = 8, fill: Fill = "mean") -> Tensor:
+    r"""The mean of :math:`f(x) - f(x \setminus W)` over the windows W that cover a pixel
+    (Zeiler and Fergus, 2014).
+
+    A window hides all colours. Captum credits its drop to each of them, and the map is their sum.
+    """
+    if stride > window:
+        raise InputError(f"A stride of {stride} skips pixels between windows of {window}. Widen the window.")
+    channels, height, width = batch.images.shape[1:]
+    shape = (channels, min(window, height), min(window, width))
+
+    def attribute(image: Tensor, target: int) -> Tensor:
+        return Occlusion(batch.model).attribute(
+            image,
+            sliding_window_shapes=shape,
+            strides=(channels, stride, stride),
+            baselines=filled(batch.model, image, fill),
+            target=target,
+            perturbations_per_eval=batch.batch_size,
+        )
+
+    return batch.each("occlusion", attribute).sum(1)
+
+
+def rise(batch: Batch, *, masks: int = 500, grid: int = 8, keep: float = 0.5, fill: Fill = "mean") -> Tensor:
+    r""":math:`\frac{1}{N p} \sum_n P(\mathrm{target} \mid x \odot M_n)\, M_n` (Petsiuk et al., 2018).
+
+    Each mask M is a `grid` of cells kept with probability p = `keep`, upsampled smoothly and shifted.
+    """
+    if not 0 < keep <= 1:
+        raise InputError(f"rise's keep is a probability above 0, not {keep}.")
+    height, width = batch.images.shape[-2:]
+    cell_height, cell_width = math.ceil(height / grid), math.ceil(width / grid)
+
+    @torch.no_grad()
+    def attribute(image: Tensor, target: int) -> Tensor:
+        cells = (torch.rand(masks, 1, grid, grid) < keep).to(image)
+        shifts = (torch.rand(masks, 2) * torch.tensor([cell_height, cell_width])).long()
+        background, total = filled(batch.model, image, fill), torch.zeros_like(image[:, 0])
+        for part, offsets in zip(cells.split(batch.batch_size), shifts.split(batch.batch_size), strict=True):
+            large = interpolate(part, ((grid + 1) * cell_height, (grid + 1) * cell_width), mode="bilinear")
+            shown = torch.stack(
+                [large[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(offsets.tolist())]
+            )
+            probability = batch.model(torch.lerp(background, image, shown)).softmax(1)[:, target]
+            total += (probability[:, None, None] * shown[:, 0]).sum(0)
+        return total / (masks * keep)
+
+    return batch.each("rise", attribute)
+
+
+def lime(batch: Batch, *, samples: int = 100, cell: int = 16, fill: Fill = "mean") -> Tensor:
+    r"""The weights of :math:`\arg\min_w \sum_z \pi_z (f(x_z) - w_0 - w^\top z)^2 + \lambda \|w\|_1`, where z
+    says which cells of `cell` pixels are shown (Ribeiro et al., 2016).
+
+    The kernel and the penalty are Captum's defaults. As in occlusion, each colour gets its cell's weight.
+    """
+    height, width = batch.images.shape[-2:]
+    rows, columns = torch.arange(height) // cell, torch.arange(width) // cell
+    cells = (rows[:, None] * math.ceil(width / cell) + columns)[None, None].to(batch.images.device)
+
+    def attribute(image: Tensor, target: int) -> Tensor:
+        return Lime(batch.model).attribute(
+            image,
+            baselines=filled(batch.model, image, fill),
+            target=target,
+            feature_mask=cells,
+            n_samples=samples,
+            perturbations_per_eval=batch.batch_size,
+        )
+
+    return batch.each("lime", attribute).sum(1)

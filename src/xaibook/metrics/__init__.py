@@ -1,0 +1,1 @@
+"""Maps in, one number a sample out."""
