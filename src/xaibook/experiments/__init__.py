@@ -1,0 +1,1 @@
+"""The grid of models, methods and metrics, and the stores of its rows."""

@@ -1,0 +1,40 @@
+"""The long table: one row for each sample, method and metric."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from xaibook.errors import InputError
+
+# What identifies a row. Stored rows also have `version`: their method's and their metric's.
+KEY = ["dataset", "model", "seed", "method", "metric", "settings", "sample"]
+COLUMNS = [*KEY, "target", "value", "status", "detail"]
+
+Row = dict[str, Any]
+
+
+def as_table(rows: Iterable[Row], columns: Iterable[str] = COLUMNS) -> pd.DataFrame:
+    table = pd.DataFrame(list(rows), columns=list(columns))
+    return table.astype({"seed": "int64", "target": "Int64", "value": "float64"})
+
+
+def encode_settings(targets: str, **groups: Mapping[str, Any]) -> str:
+    """The `settings` column: JSON of what differs from the defaults, such as {"metric.region": "boxes"}."""
+    flat = {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
+    if targets != "predicted":
+        flat["targets"] = targets
+    try:
+        return json.dumps(flat, sort_keys=True)
+    except TypeError as error:
+        raise InputError(
+            f"Settings in a table must be numbers, text or lists of them ({error}). Give a layer by its name."
+        ) from error
+
+
+def decode_settings(text: str, group: str) -> dict[str, Any]:
+    prefix = f"{group}."
+    return {
+        key.removeprefix(prefix): value for key, value in json.loads(text).items() if key.startswith(prefix)
+    }

@@ -1,0 +1,1 @@
+"""Notebooks, run by papermill and bound into a Jupyter Book."""
