@@ -91,6 +91,8 @@ def load_dataset(
 ) -> "Dataset":
     """A data set as a sequence of `Sample`, in a fixed shuffled order. Files are read on access.
 
+    It also has `ids`, in that order, and `read(id)`.
+
     Args:
         name: A name from `xaibook data list`, or a folder of images (flat, or one folder a class).
         root: Where a named data set is, if not in its folder under `XAIBOOK_DATA`.

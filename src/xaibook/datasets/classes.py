@@ -24,10 +24,6 @@ def class_index(wnid: str) -> int:
     return _indices()[wnid]
 
 
-def class_name(index: int) -> str:
-    return ImageNetInfo().index_to_description(index).split(",")[0]
-
-
 @cache
 def class_map() -> dict[str, tuple[int, ...]]:
     table = {}

@@ -66,7 +66,7 @@ class Computed:
     """A plan's rows, and what they were computed from."""
 
     available: int  # how many samples the data set has
-    ids: list[str]
+    positions: dict[str, int]  # the chosen samples, and where each stands in the data set's order
     rows: list[Row] = field(default_factory=list)
     sample_fingerprints: dict[str, str] = field(default_factory=dict)
     weight_fingerprints: dict[str, str] = field(default_factory=dict)
@@ -79,9 +79,10 @@ def compute(
     choose_device(device)
     dataset = plan.load_data()
     ids = dataset.ids[: plan.n] if plan.ids is None else plan.ids
-    if absent := set(ids) - set(dataset.ids):
+    order = {name: position for position, name in enumerate(dataset.ids)}
+    if absent := set(ids) - order.keys():
         raise InputError(f"{dataset.name} has no sample {min(absent)!r}. Take ids from its `ids`.")
-    result = Computed(len(dataset), ids)
+    result = Computed(len(dataset), {name: order[name] for name in ids})
     for subject in plan.subjects:
         try:
             model = load_model(subject.source, device=device)

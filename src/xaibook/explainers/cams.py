@@ -42,12 +42,8 @@ def weighted_cam(
     grids = []
     for index, target in enumerate(batch.targets.tolist()):
         one = slice(index, index + 1)
-        targets = [ClassifierOutputTarget(target)]
-        grids.append(
-            cam.get_cam_image(
-                batch.images[one], readout.module, targets, features[one].copy(), gradients[one].copy()
-            )
-        )
+        inputs = batch.images[one], readout.module, [ClassifierOutputTarget(target)]
+        grids.append(cam.get_cam_image(*inputs, features[one].copy(), gradients[one].copy(), False))
     return batch.upsampled(torch.from_numpy(np.concatenate(grids)).relu())
 
 

@@ -30,6 +30,6 @@ METHODS = {
     "random": MethodEntry("controls.random", "Random", "control"),
     "centre": MethodEntry("controls.centre", "Centre", "control"),
     "edges": MethodEntry("controls.edges", "Edges", "control"),
-    "input": MethodEntry("controls.brightness", "Input", "control"),
+    "input": MethodEntry("controls.input", "Input", "control"),
 }
 CONTROLS = [name for name, entry in METHODS.items() if entry.family == "control"]

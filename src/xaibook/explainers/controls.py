@@ -32,6 +32,6 @@ def edges(batch: Batch) -> Tensor:
     return torch.hypot(slopes[:, 0], slopes[:, 1]).reshape(batch.images.shape).sum(1)
 
 
-def brightness(batch: Batch) -> Tensor:
+def input(batch: Batch) -> Tensor:
     r""":math:`\sum_k x_k`: the image itself as a heatmap."""
     return batch.images.sum(1)

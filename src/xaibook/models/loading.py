@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from torch import nn
 
 from xaibook.errors import InputError, WeightsUnavailable, describe, unknown
@@ -14,6 +15,7 @@ from xaibook.models.model import Model, choose_device
 ModelLike = str | os.PathLike[str] | nn.Module
 
 
+@torch.inference_mode(False)  # tensors made in the caller's inference mode could never give a gradient
 def load_model(
     model: ModelLike,
     *,

@@ -1,0 +1,102 @@
+"""A run's results on disk: named Parquet tables, the ledger, and a manifest that vouches for both."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from xaibook import paths
+from xaibook.errors import InputError, XaibookError, describe
+from xaibook.files import replacing
+
+FORMAT_VERSION = 1
+MANIFEST, LEDGER = "manifest.json", "claims.json"
+
+
+@dataclass(frozen=True)
+class Recording:
+    manifest: dict[str, Any]
+    tables: dict[str, pd.DataFrame]
+    claims: list[dict[str, Any]]
+
+    def checksums(self) -> dict[str, str]:
+        """Hashes of the values rather than of the files, which another Parquet writer would change."""
+        contents = {name: _plain_rows(table) for name, table in self.tables.items()} | {"claims": self.claims}
+        return {
+            name: hashlib.sha256(json.dumps(rows, sort_keys=True).encode()).hexdigest()
+            for name, rows in contents.items()
+        }
+
+    def altered(self) -> list[str]:
+        """The tables that are no longer as the run wrote them."""
+        return [name for name, found in self.checksums().items() if found != self.manifest["checksums"][name]]
+
+    def write(self, folder: Path) -> None:
+        check_replaceable(folder)
+        manifest = {"format_version": FORMAT_VERSION, **self.manifest}
+        manifest |= {"tables": list(self.tables), "checksums": self.checksums()}
+        with replacing(folder) as draft:
+            draft.mkdir()
+            for name, table in self.tables.items():
+                table.to_parquet(draft / f"{name}.parquet", index=False, compression="zstd")
+            _write_json(draft / LEDGER, self.claims)
+            _write_json(draft / MANIFEST, manifest)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Results replace a whole folder, so it must hold nothing but an earlier run's."""
+    if not folder.exists():
+        return
+    ours = set()
+    if (folder / MANIFEST).is_file():
+        ours = {MANIFEST, LEDGER, *(f"{name}.parquet" for name in _read_manifest(folder)["tables"])}
+    if not folder.is_dir() or {path.name for path in folder.iterdir()} - ours - {".DS_Store"}:
+        raise InputError(f"{folder} holds other files than a run's results. Choose a new or empty folder.")
+
+
+def read_recording(folder: Path) -> Recording:
+    manifest = _read_manifest(folder)
+    try:
+        tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in manifest["tables"]}
+        return Recording(manifest, tables, json.loads((folder / LEDGER).read_bytes()))
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise _damaged(folder, error) from error
+
+
+def recorded_chapters() -> list[str]:
+    return sorted(path.parent.name for path in paths.results_dir().glob(f"[!.]*/{MANIFEST}"))
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise XaibookError(
+                f"{folder} is in format {manifest['format_version']}, and this xaibook reads up to "
+                f"{FORMAT_VERSION}. Upgrade xaibook."
+            )
+        for name in [*manifest["tables"], "claims"]:
+            manifest["checksums"][name]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, error) from error
+    return dict(manifest)
+
+
+def _damaged(folder: Path, error: Exception) -> XaibookError:
+    return XaibookError(
+        f"Cannot read the results in {folder} ({describe(error)}). Restore them from git or reinstall, "
+        f"or make them with `xaibook run {folder.name} --record`."
+    )
+
+
+def _plain_rows(table: pd.DataFrame) -> list[Mapping[str, Any]]:
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def _write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")

@@ -1,0 +1,122 @@
+"""The two ways to answer a chapter's audits: compute the rows, or replay them from a recording."""
+
+import json
+import time
+from typing import Any
+
+import pandas as pd
+
+from xaibook.errors import XaibookError
+from xaibook.experiments import provenance
+from xaibook.experiments.grid import compute
+from xaibook.experiments.plan import Plan
+from xaibook.experiments.recording import Recording
+from xaibook.experiments.table import COLUMNS, KEY, Row, as_table
+from xaibook.seeding import fingerprint
+
+
+def _options(plan: Plan) -> str:
+    return json.dumps(dict(plan.options), sort_keys=True)
+
+
+class LiveRun:
+    """Computes each plan, and keeps all that a recording of them needs."""
+
+    def __init__(self, device: str, batch_size: int) -> None:
+        self.device, self.batch_size = device, batch_size
+        self.started = time.perf_counter()
+        self.commit = provenance.commit()
+        self.rows: dict[tuple[Any, ...], Row] = {}
+        self.samples: dict[tuple[str, str, str], Row] = {}
+        self.weights: dict[str, str] = {}
+
+    def table(self, plan: Plan) -> pd.DataFrame:
+        result = compute(plan, device=self.device, batch_size=self.batch_size)
+        self.rows |= {tuple(row[column] for column in KEY): row for row in result.rows}
+        self.weights |= result.weight_fingerprints
+        for name, position in result.positions.items():
+            key = (plan.dataset, _options(plan), name)
+            known = self.samples.get(key, {}).get("fingerprint", "")
+            self.samples[key] = dict(zip(("dataset", "options", "sample"), key, strict=True)) | {
+                "position": position,
+                "available": result.available,
+                "fingerprint": result.sample_fingerprints.get(name, known),
+            }
+        return as_table(result.rows)
+
+    def manifest(self) -> dict[str, Any]:
+        data: dict[str, list[str]] = {}
+        for (dataset, _, _), sample in sorted(self.samples.items()):
+            data.setdefault(dataset, []).append(sample["fingerprint"])
+        return {
+            "commit": self.commit,
+            "seeds": sorted({row["seed"] for row in self.rows.values()}),
+            "libraries": provenance.libraries(),
+            "hardware": provenance.hardware(self.device),
+            "batch_size": self.batch_size,
+            "weights": self.weights,
+            "data": {
+                name: {"samples": len(each), "fingerprint": fingerprint(*each)} for name, each in data.items()
+            },
+            "run_seconds": round(time.perf_counter() - self.started),
+            # Unlike run_seconds, this counts the rows that were resumed from the cache.
+            "compute_seconds": round(sum(row["seconds"] for row in self.rows.values())),
+        }
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {
+            "scores": as_table(self.rows.values(), [*COLUMNS, "version"]),
+            "samples": pd.DataFrame(self.samples.values()),
+        }
+
+
+class Replay:
+    """Looks each plan's rows up. It loads no model and no data set, and never invents or skips a row."""
+
+    def __init__(self, recording: Recording, command: str) -> None:
+        self.recording, self.command = recording, command
+        rows = recording.tables["scores"].to_dict("records")
+        self.rows = {self._key(row): row for row in rows}
+
+    def table(self, plan: Plan) -> pd.DataFrame:
+        rows, ids = [], self._ids(plan)
+        for subject in plan.subjects:
+            for name in ids:
+                for cell in plan.cells:
+                    key = self._key(plan.blank_row(subject, cell, name))
+                    # A module could hold any weights, whatever it is called.
+                    if key not in self.rows or not isinstance(subject.source, str):
+                        raise self._lacks(
+                            f"{cell.metric.name} of {cell.method.name} for {subject.name} on sample {name} "
+                            f"of {plan.dataset} (seed {plan.seed}, settings {cell.settings}, "
+                            f"version {cell.version})"
+                        )
+                    rows.append(self.rows[key])
+        return as_table(rows)
+
+    def manifest(self) -> dict[str, Any]:
+        return self.recording.manifest
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return self.recording.tables
+
+    def _ids(self, plan: Plan) -> list[str]:
+        if plan.ids is not None:
+            return plan.ids
+        samples = self.recording.tables["samples"]
+        samples = samples[(samples["dataset"] == plan.dataset) & (samples["options"] == _options(plan))]
+        if samples.empty:
+            raise self._lacks(f"the data set {plan.dataset} with options {_options(plan)}")
+        available = int(samples["available"].iloc[0])
+        wanted = min(plan.n or available, available)
+        first = samples[samples["position"] < wanted].sort_values("position")
+        if len(first) < wanted:
+            raise self._lacks(f"{wanted - len(first)} of the first {wanted} samples of {plan.dataset}")
+        return list(first["sample"])
+
+    def _lacks(self, what: str) -> XaibookError:
+        return XaibookError(f"The recorded results lack {what}. To compute it, run `{self.command}`.")
+
+    @staticmethod
+    def _key(row: Row) -> tuple[Any, ...]:
+        return tuple(row[column] for column in [*KEY, "version"])

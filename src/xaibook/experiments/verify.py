@@ -1,0 +1,153 @@
+"""Check a recording: its checksums, and a random sample of its rows computed afresh."""
+
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+from scipy import stats
+
+from xaibook.datasets.catalog import load_dataset
+from xaibook.datasets.sample import Dataset
+from xaibook.errors import DataMissing, InputError, XaibookError
+from xaibook.experiments.grid import compute
+from xaibook.experiments.plan import make_plan
+from xaibook.experiments.recording import Recording
+from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings
+from xaibook.explainers.catalog import METHODS
+
+TOLERANCE = 1e-3  # on one score, for the rounding of another batch size or processor
+MEAN_MARGIN = 0.05  # on a mean, for another copy of the photos
+COSTLY_SHARE = 5  # methods of many passes get one photo in this many
+OTHER_COPY_FACTOR = 4  # a comparison of means needs more photos than one of rows
+
+
+@dataclass
+class Findings:
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    rows: int = 0
+
+
+def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str = "auto") -> Findings:
+    """Recompute every row of `photos` random photos for each model and data set, bypassing the cache."""
+    findings = Findings()
+    for name in recording.altered():
+        findings.problems.append(f"The table {name} fails its checksum: it was altered after the run.")
+    draws = random.Random(seed)
+    for dataset, rows, prints in _datasets_on_hand(recording, findings):
+        probe = draws.sample(sorted(prints), min(photos, len(prints)))
+        same_copy = all(dataset.read(name).fingerprint() == prints[name] for name in probe)
+        if not same_copy:
+            findings.notes.append(
+                f"{dataset.name}: this copy has another fingerprint, so means are compared."
+            )
+        count = photos if same_copy else photos * OTHER_COPY_FACTOR
+        for model, group in _draw(rows, count, draws):
+            pairs = _recompute(dataset, group, device, recording, findings)
+            exact = pairs["fingerprint"] == pairs["sample"].map(prints)
+            label = f"{dataset.name}, {model}"
+            _compare_rows(label, pairs[exact], findings)
+            _compare_means(label, pairs[~exact], findings)
+            findings.rows += len(pairs)
+    if not findings.rows and not findings.problems:
+        raise DataMissing(" ".join(["Nothing could be recomputed.", *findings.notes]))
+    return findings
+
+
+def _datasets_on_hand(
+    recording: Recording, findings: Findings
+) -> Iterator[tuple[Dataset, pd.DataFrame, dict[str, str]]]:
+    scores = recording.tables["scores"]
+    scores = scores[~scores["status"].isin(["unavailable", "failed"])]
+    options = scores["settings"].map(lambda text: json.dumps(decode_settings(text, "data"), sort_keys=True))
+    for (name, text), samples in recording.tables["samples"].groupby(["dataset", "options"]):
+        try:
+            dataset = load_dataset(name, **json.loads(text))
+        except (DataMissing, InputError) as error:
+            findings.notes.append(f"{name}: not checked. {error}")
+            continue
+        on_hand = samples[samples["sample"].isin(dataset.ids)]
+        if absent := len(samples) - len(on_hand):
+            findings.notes.append(
+                f"{name}: {absent} of the {len(samples)} recorded photos are not in this copy."
+            )
+        rows = scores[
+            (scores["dataset"] == name) & (options == text) & scores["sample"].isin(on_hand["sample"])
+        ]
+        yield dataset, rows, dict(zip(on_hand["sample"], on_hand["fingerprint"], strict=True))
+
+
+def _draw(rows: pd.DataFrame, count: int, draws: random.Random) -> Iterator[tuple[str, pd.DataFrame]]:
+    costly = rows["method"].map(lambda name: name in METHODS and METHODS[name].costly)
+    rule = rows["settings"].map(lambda text: json.loads(text).get("targets", "predicted"))
+    for (model, _, _, is_costly), group in rows.assign(rule=rule).groupby(["model", "seed", "rule", costly]):
+        scored = sorted(group.loc[group["status"] == "ok", "sample"].unique())
+        chosen = draws.sample(scored, min(max(1, count // COSTLY_SHARE) if is_costly else count, len(scored)))
+        if chosen:
+            yield model, group[group["sample"].isin(chosen)]
+
+
+def _recompute(
+    dataset: Dataset, rows: pd.DataFrame, device: str, recording: Recording, findings: Findings
+) -> pd.DataFrame:
+    """The recorded rows, with the fresh columns beside them as `value_now` and so on."""
+
+    def named(column: str) -> list[tuple[str, dict[str, Any]]]:
+        distinct = rows[[column, "settings"]].drop_duplicates().itertuples(index=False)
+        return [(name, decode_settings(text, column)) for name, text in distinct]
+
+    model, seed, rule = rows[["model", "seed", "rule"]].iloc[0]
+    ids = list(rows["sample"].unique())
+    plan = make_plan(model, named("method"), named("metric"), dataset, ids=ids, targets=rule, seed=seed)
+    result = compute(plan, device=device, cache=False)
+    if model not in result.weight_fingerprints:
+        raise XaibookError(result.rows[0]["detail"])
+    if result.weight_fingerprints[model] != recording.manifest["weights"].get(model):
+        findings.notes.append(
+            f"{model}: its fingerprint (weights and structure) differs from the recorded one."
+        )
+    fresh = as_table(result.rows, [*COLUMNS, "version"])
+    pairs = rows.merge(fresh, how="left", on=KEY, suffixes=("", "_now"))
+    return pairs.assign(fingerprint=pairs["sample"].map(result.sample_fingerprints))
+
+
+def _compare_rows(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
+    if pairs.empty:
+        return
+    gap = (pairs["value"] - pairs["value_now"]).abs()
+    wrong = (gap > TOLERANCE) | (pairs["value"].isna() != pairs["value_now"].isna())
+    for column in ("status", "target", "version"):
+        wrong |= pairs[column].astype(str).fillna("") != pairs[f"{column}_now"].astype(str).fillna("")
+    findings.notes.append(
+        f"{label}: {(~wrong).sum()} of {len(pairs)} rows agree; the largest difference is {gap.max():.1e}."
+    )
+    for row in pairs[wrong].itertuples():
+        findings.problems.append(
+            f"{label}, {row.method}, {row.metric} {row.settings}, sample {row.sample}: "
+            f"recorded {row.value:.4f} ({row.status}, class {row.target}, version {row.version}), "
+            f"now {row.value_now:.4f} ({row.status_now}, class {row.target_now}, version {row.version_now})."
+        )
+
+
+def _compare_means(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
+    """A mean differs if its paired interval, corrected for the number of means, lies beyond the margin."""
+    if (pairs["status_now"] == "failed").any():
+        findings.problems.append(
+            f"{label}: {pairs.loc[pairs['status_now'] == 'failed', 'detail_now'].iloc[0]}"
+        )
+    cells = pairs.dropna(subset=["value", "value_now"]).groupby(["method", "metric", "settings"])
+    for (method, metric, settings), cell in cells:
+        gaps = cell["value_now"] - cell["value"]
+        text = (
+            f"{label}, {method}, {metric} {settings}: mean {cell['value'].mean():.3f} recorded, "
+            f"{cell['value_now'].mean():.3f} now, n = {len(cell)}."
+        )
+        # With three photos or fewer, equal gaps by chance would give an interval of no width.
+        reach = stats.t.ppf(1 - 0.025 / len(cells), len(cell) - 1) * gaps.sem() if len(cell) > 3 else None
+        if reach is not None and abs(gaps.mean()) - reach > MEAN_MARGIN:
+            findings.problems.append(text)
+        else:
+            findings.notes.append(text if reach is not None else f"{text} Too few to test.")
