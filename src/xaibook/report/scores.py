@@ -1,0 +1,117 @@
+"""One metric's rows of the long table, ready to be averaged, compared and ranked."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from xaibook.errors import InputError
+from xaibook.experiments.table import decode_settings
+from xaibook.explainers.catalog import CONTROLS, METHODS
+from xaibook.metrics.catalog import METRICS, MetricEntry
+from xaibook.report.names import backbone_title
+from xaibook.report.statistics import Estimate, mean_interval, rate_gap_interval, rate_interval
+
+Cell = tuple[str, str]  # a backbone and a method
+_PHOTO = ["dataset", "sample"]
+
+
+class Scores:
+    """The rows of `table` for one metric at the given settings. Data sets are pooled.
+
+    A backbone is named by its title ("ResNet-50") or as in the table. Intervals are 95%, over samples.
+    """
+
+    def __init__(self, table: pd.DataFrame, metric: str, **settings: Any) -> None:
+        rows = table[table["metric"] == metric]
+        variants = {text: decode_settings(text, "metric") for text in rows["settings"].unique()}
+        rows = rows[rows["settings"].isin([text for text, each in variants.items() if each == settings])]
+        if rows.empty:
+            found = sorted({json.dumps(each) for each in variants.values()})
+            raise InputError(f"The table has no {metric} at settings {settings}. It has: {found or 'none'}.")
+        self.rows = rows.assign(backbone=rows["model"].map(backbone_title)).reset_index(drop=True)
+        if self.rows.duplicated(["backbone", "method", *_PHOTO]).any():
+            raise InputError(
+                "A sample has two rows for one backbone and method, and would count twice. "
+                "Keep one seed, and one set of each method's settings."
+            )
+        self.metric = metric
+        self.entry = METRICS.get(metric) or MetricEntry("", metric, "own", "higher", (-math.inf, math.inf))
+        self.backbones: list[str] = list(self.rows["backbone"].unique())
+        present = list(self.rows["method"].unique())
+        ordered = [name for name in METHODS if name in present] + [n for n in present if n not in METHODS]
+        self.methods: list[str] = sorted(ordered, key=lambda name: name in CONTROLS)
+
+    def cell(self, backbone: str, method: str) -> pd.DataFrame:
+        """The rows of one backbone and method."""
+        rows = self.rows
+        return rows[(rows["backbone"] == backbone_title(backbone)) & (rows["method"] == method)]
+
+    def mean(self, backbone: str, method: str, level: float = 0.95) -> Estimate:
+        """The mean of the rows that are `ok`, with how many were not."""
+        return self._estimate(self.cell(backbone, method)["value"].to_numpy(), level)
+
+    def gap(self, first: Cell, second: Cell, level: float = 0.95) -> Estimate:
+        """`first` less `second`, paired by sample. A degenerate map scores as the random control does."""
+        one, other = self._ranked_values(*first).align(self._ranked_values(*second), join="inner")
+        gaps = (one - other).to_numpy()
+        return rate_gap_interval(gaps, level) if self.entry.is_hit_rate else mean_interval(gaps, level)
+
+    def smallest_gap(self, pairs: Sequence[tuple[Cell, Cell]]) -> Estimate:
+        """The least of several gaps, with a Bonferroni-corrected interval. It needs all of them."""
+        gaps = [self.gap(*pair, level=1 - 0.05 / len(pairs)) for pair in pairs]
+        return _extreme(gaps, np.min) if all(gap.n for gap in gaps) else Estimate()
+
+    def highest_mean(self) -> Estimate:
+        """The highest mean of any method on any backbone, with a Bonferroni-corrected interval."""
+        methods = [name for name in self.methods if name not in CONTROLS]
+        cells = [(each, name) for each in self.backbones for name in methods if self.mean(each, name).n]
+        means = [self.mean(*cell, level=1 - 0.05 / len(cells)) for cell in cells]
+        return _extreme(means, np.max) if means else Estimate()
+
+    def beating(self, backbone: str, control: str) -> list[str]:
+        """The methods whose paired interval lies wholly on the better side of a control's score."""
+        gaps = {name: self.gap((backbone, name), (backbone, control)) for name in self.methods}
+        higher = self.entry.better == "higher"
+        return [
+            name
+            for name, gap in gaps.items()
+            if name not in CONTROLS and (gap.low > 0 if higher else gap.high < 0)
+        ]
+
+    def ranking(self, backbone: str, seed: int = 0) -> dict[str, Estimate]:
+        """The methods' means on the samples that all of them have, best first.
+
+        A degenerate map scores as the random control does, and ties fall in a seeded random order.
+        """
+        block = pd.DataFrame({name: self._ranked_values(backbone, name) for name in sorted(self.methods)})
+        block = block.dropna(axis=1, how="all").dropna()
+        means = block.mean().sample(frac=1, random_state=seed)
+        order = means.sort_values(ascending=self.entry.better == "lower", kind="stable").index
+        return {name: self._estimate(block[name].to_numpy()) for name in order}
+
+    def _estimate(self, values: np.ndarray, level: float = 0.95) -> Estimate:
+        if self.entry.is_hit_rate:
+            return rate_interval(values, level)
+        return mean_interval(values, level, self.entry.bounds)
+
+    def _ranked_values(self, backbone: str, method: str) -> pd.Series:
+        """Values by sample in which no method gains by failing."""
+        rows = self.cell(backbone, method).set_index(_PHOTO)
+        degenerate = rows["status"] == "degenerate"
+        if not degenerate.any():
+            return rows["value"]
+        chance = self.cell(backbone, "random").set_index(_PHOTO)["value"].reindex(rows.index)
+        if chance[degenerate].isna().any():
+            raise InputError(
+                f'{method} has degenerate maps. To rank it, add the "random" control to the audit.'
+            )
+        return rows["value"].mask(degenerate, chance)
+
+
+def _extreme(estimates: Sequence[Estimate], pick: Any) -> Estimate:
+    means, lows, highs, _, _ = zip(*estimates, strict=True)
+    return estimates[means.index(pick(means))]._replace(low=float(pick(lows)), high=float(pick(highs)))
