@@ -1,0 +1,3 @@
+from xaibook.cli import main
+
+main()

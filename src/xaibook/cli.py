@@ -1,0 +1,185 @@
+"""The `xaibook` command. Each command imports what it needs, so that `--help` answers at once."""
+
+import json
+import random
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xaibook.errors import InputError, XaibookError
+
+app = typer.Typer(
+    help="Heatmaps on Trial: build the book, rerun its chapters and check its results.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+data_app = typer.Typer(help="See and obtain the data sets.", no_args_is_help=True)
+app.add_typer(data_app, name="data")
+
+Profile = Annotated[str, typer.Option(help="quick, book or paper.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, ...")]
+
+
+@app.command()
+def build(
+    profile: Profile = "book", out: Annotated[Path, typer.Option(help="The site's folder.")] = Path("site")
+) -> None:
+    """Run every notebook and build the site. The book profile replays the recorded rows."""
+    from xaibook.publish.site import build_site
+
+    print(f"The book is at {build_site(profile, out)}")
+
+
+@app.command()
+def run(
+    chapter: str,
+    profile: Profile = "book",
+    parameter: Annotated[
+        list[str] | None,
+        typer.Option("-p", metavar="NAME VALUE", help="Change a parameter. May be repeated."),
+    ] = None,
+    device: Device = "auto",
+    out: Annotated[Path, typer.Option(help="The folder for the notebook and its results.")] = Path("runs"),
+    record: Annotated[bool, typer.Option("--record", help="Also update data/results/.")] = False,
+) -> None:
+    """Compute one chapter, resuming from the cache, and write its executed notebook."""
+    from xaibook.publish.running import run_chapter
+
+    given = {"profile": profile, "device": device} | dict(
+        each.partition("=")[::2] for each in parameter or []
+    )
+    notebook, results = run_chapter(chapter, given, out, record=record)
+    print(f"Notebook: {notebook}\nResults:  {results}")
+    if record:
+        print(f"Recorded: data/results/{chapter}")
+
+
+@app.command()
+def claims(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Print the ledger of claims."""
+    from xaibook import paths
+    from xaibook.experiments.recording import read_recording, recorded_chapters
+
+    ledger = [
+        row for name in recorded_chapters() for row in read_recording(paths.results_dir() / name).claims
+    ]
+    if as_json:
+        print(json.dumps(ledger, indent=2))
+        return
+    for row in ledger:
+        print(f"{row['paper']} {row['id']}  [{row['verdict']}]  {row['claim']}")
+        numbers = [] if row["published"] is None else [f"published {row['published']:.2f}"]
+        if row["low"] is not None:
+            numbers.append("measured {measured:.2f} [{low:.2f}, {high:.2f}], n = {n}".format(**row))
+        for line in filter(None, ["; ".join(numbers), row["reason"]]):
+            print(f"    {line}")
+
+
+@app.command()
+def verify(
+    chapter: Annotated[str | None, typer.Argument(help="By default, every recorded chapter.")] = None,
+    photos: Annotated[int, typer.Option(min=1, help="Photos for each model and data set.")] = 5,
+    seed: Annotated[int | None, typer.Option(help="Repeat an earlier draw.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Recompute a random sample of the recorded rows, and compare."""
+    from xaibook import paths
+    from xaibook.errors import unknown
+    from xaibook.experiments import recording
+
+    names = recording.recorded_chapters()
+    if chapter is not None and chapter not in names:
+        raise unknown("recorded chapter", chapter, names)
+    from xaibook.experiments.verify import verify as verify_recording
+
+    seed = random.randrange(10**6) if seed is None else seed
+    failed = False
+    for name in [chapter] if chapter else names:
+        stored = recording.read_recording(paths.results_dir() / name)
+        found = verify_recording(stored, photos=photos, seed=seed, device=device)
+        print(*found.notes, *(f"DIFFERS: {problem}" for problem in found.problems), sep="\n")
+        result = "FAILED" if found.problems else "passed"
+        print(f"{name}: {result}, {found.rows} rows recomputed (--seed {seed})")
+        failed = failed or bool(found.problems)
+    raise typer.Exit(int(failed))
+
+
+@app.command("list")
+def list_all() -> None:
+    """List the chapters with their parameters, the methods and the metrics."""
+    from xaibook.explainers.catalog import METHODS
+    from xaibook.metrics.catalog import METRICS
+    from xaibook.publish.notebooks import chapters
+    from xaibook.publish.parameters import HOW_TO_RUN, as_text
+
+    print(f"Chapters (each also takes {', '.join(HOW_TO_RUN)})")
+    for name, notebook in chapters().items():
+        print(f"  {name}: {notebook.title()}")
+        profiles = notebook.profiles()
+        for parameter, value in profiles["book"].items():
+            print(f"    {parameter:16}{as_text(value)}")
+            for profile, values in profiles.items():
+                if values.get(parameter, value) != value:
+                    print(f"    {'':16}  {profile}: {as_text(values[parameter])}")
+    print("\nMethods")
+    for name, method in METHODS.items():
+        print(f"  {name:22}{method.family}{', many passes' if method.costly else ''}")
+    print("\nMetrics")
+    for name, metric in METRICS.items():
+        print(f"  {name:22}{metric.family}, {metric.better} is better")
+
+
+@data_app.command("list")
+def list_data() -> None:
+    """Show which data sets are on hand."""
+    from xaibook import paths
+    from xaibook.datasets.catalog import DATASETS, count_on_hand
+
+    print(f"Data folder: {paths.data_dir()} (set XAIBOOK_DATA to change it)")
+    for name, source in DATASETS.items():
+        try:
+            count = count_on_hand(name)
+            print(f"  {name:12}{f'{count:,} images' if count else 'missing':16}{source.content}")
+        except InputError as error:
+            print(f"  {name:12}{'unreadable':16}{error}")
+
+
+@data_app.command("get")
+def get_data(name: str) -> None:
+    """Download a data set, or say how to obtain it."""
+    from xaibook import paths
+    from xaibook.datasets.catalog import count_on_hand, source
+    from xaibook.datasets.download import download
+
+    wanted, root = source(name), paths.data_dir() / name
+    if not count_on_hand(name):
+        if not wanted.archives:
+            raise XaibookError(wanted.by_hand.format(root=root))
+        download(wanted.archives, root)
+    print(f"{name} is on hand: {count_on_hand(name):,} images.")
+
+
+def _join_parameters(words: list[str]) -> list[str]:
+    """Turn each `-p NAME VALUE` into `-p NAME=VALUE`: Typer has no repeated option of two words."""
+    if "-p" not in words:
+        return words
+    at = words.index("-p")
+    pair = words[at + 1 : at + 3]
+    if len(pair) < 2 or "=" in pair[0] or pair[1] == "-p" or pair[1].startswith("--"):
+        raise InputError("-p takes a name and a value, as in `-p seed 1`.")
+    return [*words[:at], "-p", "=".join(pair), *_join_parameters(words[at + 3 :])]
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(_join_parameters(sys.argv[1:]), prog_name="xaibook")
+    except XaibookError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its permissions and the free space.")

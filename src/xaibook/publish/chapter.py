@@ -1,0 +1,88 @@
+"""A notebook's link to its parameters, its rows and its ledger."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pandas as pd
+
+from xaibook import paths
+from xaibook.datasets.catalog import load_dataset
+from xaibook.errors import DataMissing
+from xaibook.experiments.plan import make_plan
+from xaibook.experiments.recording import Recording, check_replaceable, read_recording
+from xaibook.experiments.runs import LiveRun, Replay
+from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
+from xaibook.report import claims
+from xaibook.report.statistics import Estimate
+
+
+class Chapter:
+    """One run of a notebook.
+
+    Args:
+        name: The notebook's name.
+        profiles: The experiment's parameters for each profile. Those of "book" are the others' defaults.
+        namespace: The notebook's `globals()`, in which a parameter left at None follows the profile.
+
+    Attributes:
+        parameters: The experiment's parameters, checked and filled in, as attributes.
+        mode: "replay" or "compute".
+    """
+
+    def __init__(self, name: str, profiles: Profiles, namespace: Mapping[str, Any]) -> None:
+        # IPython keeps the sources of the cells run so far in `In`: the only trace of a misspelt parameter.
+        names = [*HOW_TO_RUN, *profiles["book"], *injected_names(namespace.get("In", []))]
+        self._name = name
+        self._chosen = chosen = resolve(profiles, {each: namespace.get(each) for each in names})
+        self.parameters = SimpleNamespace(**chosen.values)
+        self.mode = chosen.mode
+        if chosen.results_dir:
+            check_replaceable(Path(chosen.results_dir))
+        self._run: LiveRun | Replay
+        if self.mode == "replay":
+            self._run = Replay(read_recording(paths.results_dir() / name), self.command())
+        else:
+            self._run = LiveRun(chosen.device, chosen.batch_size)
+
+    def audit(
+        self, models: Any, methods: Any, metrics: Any, data: Any, n: int | None = None, **options: Any
+    ) -> pd.DataFrame:
+        """As `xaibook.audit`, with its `ids`, `targets` and `seed`. Replay mode looks the rows up."""
+        return self._run.table(make_plan(models, methods, metrics, data, n, **options))
+
+    def command(self, **changes: Any) -> str:
+        """The command that computes this run, with any further parameters changed."""
+        return self._chosen.command(self._name, **changes)
+
+    def has_data(self, name: str, ids: Iterable[str] = ()) -> bool:
+        """Whether this machine has a data set, with the samples `ids`."""
+        try:
+            return set(ids) <= set(load_dataset(name).ids)
+        except DataMissing:
+            return False
+
+    def origin(self) -> str:
+        """Where the rows so far came from, as a sentence of Markdown."""
+        manifest = self._run.manifest()
+        where = f"{manifest['hardware']}, torch {manifest['libraries']['torch']}"
+        if self.mode == "compute":
+            return f"The rows were computed by `{self.command()}` ({where})."
+        commit, minutes = manifest["commit"] or "unknown", manifest["compute_seconds"] / 60
+        return (
+            f"The rows are replayed from `{manifest['command']}` at commit `{commit[:7]}`, and took "
+            f"{minutes:.0f} minutes to compute ({where}). Every statistic here is worked out afresh."
+        )
+
+    def conclude(self, evidence: Mapping[str, Estimate | str], departures: Sequence[str]) -> pd.DataFrame:
+        """The ledger (see `report.judge`), empty at `quick`. It also saves the run in `results_dir`."""
+        chosen = self._chosen
+        ledger = claims.judge(self._name.removesuffix("_controls"), evidence, departures)
+        if chosen.profile == "quick":
+            ledger = ledger.iloc[:0]
+        if chosen.results_dir:
+            about = {"chapter": self._name, "command": self.command(), "profile": chosen.profile}
+            manifest = about | {"parameters": chosen.values} | self._run.manifest()
+            Recording(manifest, self._run.tables(), claims.as_records(ledger)).write(Path(chosen.results_dir))
+        return ledger

@@ -1,0 +1,101 @@
+"""Find the chapters' notebooks, read their parameters without running them, and run them by papermill."""
+
+import ast
+import logging
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from traitlets.config import Config
+
+from xaibook import paths
+from xaibook.errors import InputError, XaibookError, unknown
+from xaibook.publish.parameters import Parameters, Profiles, resolve
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    def read(self) -> Any:
+        return nbformat.read(self.path, as_version=4)
+
+    def title(self) -> str:
+        return str(self.read().cells[0].source.splitlines()[0].lstrip("# "))
+
+    def profiles(self) -> Profiles:
+        """The literal that the cell tagged `profiles` assigns."""
+        statement: Any = ast.parse(self._tagged("profiles")).body[0]
+        return ast.literal_eval(statement.value)
+
+    def resolve(self, given: Mapping[str, Any]) -> Parameters:
+        self._tagged("parameters")
+        return resolve(self.profiles(), given)
+
+    def execute(self, parameters: Parameters, output: Path) -> None:
+        """Run every cell, in the current folder, and write the executed notebook to `output`."""
+        import papermill  # slow to import, and `xaibook list` has no need of it
+
+        how = {
+            name: getattr(parameters, name)
+            for name in ("profile", "mode", "device", "batch_size", "results_dir")
+        }
+        output.parent.mkdir(parents=True, exist_ok=True)
+        logging.getLogger("papermill").setLevel(logging.ERROR)
+        failure = f"The chapter {self.name} stopped"
+        try:
+            with tempfile.TemporaryDirectory() as sockets:
+                executed = papermill.execute_notebook(
+                    self.path,
+                    output,
+                    how | parameters.changes,
+                    kernel_name="python3",
+                    progress_bar=False,
+                    stderr_file=sys.stderr,
+                    config=_kernel_config(Path(sockets)),
+                )
+        except papermill.PapermillExecutionError as error:
+            raise XaibookError(
+                f"{failure}: {error.evalue} ({error.ename} in cell {error.exec_count})"
+            ) from error
+        except RuntimeError as error:  # a dead kernel
+            raise XaibookError(f"{failure}: {error}. If memory ran out, lower batch_size.") from error
+        for number, cell in enumerate(executed.cells, 1):
+            # papermill takes sys.exit(0) for success.
+            if cell.cell_type == "code" and any(each.output_type == "error" for each in cell.outputs):
+                raise XaibookError(
+                    f"{failure}: cell {number} exited before the end. Remove its call to exit."
+                )
+
+    def _tagged(self, tag: str) -> str:
+        for cell in self.read().cells:
+            if tag in cell.metadata.get("tags", []):
+                return str(cell.source)
+        raise InputError(
+            f"{self.path.name} has no cell tagged {tag!r}, so its parameters would have no effect."
+        )
+
+
+def _kernel_config(sockets: Path) -> Config:
+    """Reach the kernel through private socket files where the system has them: ipykernel warns about TCP."""
+    private = {"KernelManager": {"transport": "ipc", "ip": str(sockets / "k")}}
+    # A socket's path may be only about 100 bytes long.
+    return Config(private if sys.platform != "win32" and len(str(sockets).encode()) < 90 else {})
+
+
+def chapters() -> dict[str, Notebook]:
+    return {path.stem: Notebook(path) for path in sorted((paths.project_dir() / "notebooks").glob("*.ipynb"))}
+
+
+def find_chapter(name: str) -> Notebook:
+    if name not in chapters():
+        raise unknown("chapter", name, chapters())
+    return chapters()[name]

@@ -1,0 +1,51 @@
+"""An executed notebook as a page of the book.
+
+Notebooks stay plain, so that they read well in Jupyter. Cell tags ask for what only the book can do:
+`summary` moves a cell's output to the top, and `exercise` and `solution` get their boxes.
+"""
+
+from typing import Any
+
+from nbformat.v4 import new_markdown_cell
+
+
+def as_page(notebook: Any, name: str, repository: dict[str, str]) -> Any:
+    title, *cells = [
+        cell for cell in notebook.cells if not _has(cell, "injected-parameters", "notebook-only")
+    ]
+    summary = [cell for cell in cells if _has(cell, "summary")]
+    for cell in summary:
+        cell.metadata["tags"] = ["summary", "remove-input"]
+    heading, _, opening = title.source.partition("\n")
+    title.source = f"{heading}\n\n{_links(name, repository)}\n{opening}"
+    body = _with_exercises([cell for cell in cells if not _has(cell, "summary")], name)
+    notebook.cells = [title, *summary, *body]
+    return notebook
+
+
+def _has(cell: Any, *tags: str) -> bool:
+    return any(tag in cell.metadata.get("tags", []) for tag in tags)
+
+
+def _links(name: str, repository: dict[str, str]) -> str:
+    project = repository["url"].removeprefix("https://github.com/").rstrip("/")
+    colab = f"https://colab.research.google.com/github/{project}/blob/{repository['branch']}/notebooks/{name}.ipynb"
+    return (
+        "```{container} xb-links\n"
+        f"{{download}}`Download the notebook <../notebooks/{name}.ipynb>` · [Open in Colab]({colab}) · "
+        "[How to run it](manual/running.md)\n```"
+    )
+
+
+def _with_exercises(cells: list[Any], name: str) -> list[Any]:
+    result, count = [], 0
+    for cell in cells:
+        if _has(cell, "exercise"):
+            count += 1
+            cell.source = f"````{{exercise}}\n:label: {name}-{count}\n\n{cell.source}\n````"
+        if _has(cell, "solution"):
+            start = new_markdown_cell(f"```{{solution-start}} {name}-{count}\n:class: dropdown\n```")
+            result += [start, cell, new_markdown_cell("```{solution-end}\n```")]
+        else:
+            result.append(cell)
+    return result
