@@ -1,0 +1,36 @@
+title: Heatmaps on Trial
+author: the Heatmaps on Trial contributors
+copyright: "2026"
+only_build_toc_files: true
+bibtex_bibfiles: [references.bib]
+
+# The Colab links are made from this address. Set it to where the repository is published.
+repository:
+  url: https://github.com/OWNER/heatmaps-on-trial
+  branch: main
+
+execute:
+  execute_notebooks: "off" # papermill has run them
+  stderr_output: remove # progress bars
+
+sphinx:
+  extra_extensions:
+    - sphinx.ext.autodoc
+    - sphinx.ext.napoleon
+    - sphinx_exercise
+    - sphinx-mathjax-offline
+  config:
+    autodoc_typehints: none
+    autodoc_member_order: bysource
+    add_module_names: false
+    napoleon_use_ivar: true
+    bibtex_reference_style: author_year
+    bibtex_default_style: plain
+    myst_heading_anchors: 3
+    html_copy_source: false # a page links to its clean notebook instead
+    html_theme_options:
+      navbar_persistent: [] # or there are two search boxes
+      use_download_button: false
+      use_fullscreen_button: false
+      home_page_in_toc: true
+      launch_buttons: {}

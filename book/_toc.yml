@@ -1,0 +1,18 @@
+format: jb-book
+root: index
+parts:
+  - caption: The trials
+    chapters:
+      - file: transfer
+  - caption: Manual
+    chapters:
+      - file: manual/running
+      - file: manual/profiles
+      - file: manual/data
+      - file: manual/methods
+      - file: manual/extending
+      - file: manual/results
+      - file: manual/api
+  - caption: Sources
+    chapters:
+      - file: bibliography
