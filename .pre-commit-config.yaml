@@ -1,0 +1,31 @@
+# The hooks use the pinned tools in .venv, so they agree with CI. Set up: make lint && .venv/bin/pre-commit install
+repos:
+  - repo: local
+    hooks:
+      - id: nbstripout
+        name: strip notebook outputs
+        entry: .venv/bin/nbstripout
+        language: system
+        types: [jupyter]
+      - id: ruff-check
+        name: ruff check
+        entry: .venv/bin/ruff check --fix
+        language: system
+        types_or: [python, jupyter]
+      - id: ruff-format
+        name: ruff format
+        entry: .venv/bin/ruff format
+        language: system
+        types_or: [python, jupyter]
+      - id: mypy
+        name: mypy
+        entry: .venv/bin/mypy
+        language: system
+        files: ^src/
+        pass_filenames: false
+      - id: import-linter
+        name: import-linter
+        entry: .venv/bin/lint-imports
+        language: system
+        files: ^src/
+        pass_filenames: false

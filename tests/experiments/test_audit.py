@@ -1,0 +1,172 @@
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import torch
+from helpers import FEW_PASSES, corner_mask, random_images, samples, small_cnn, small_vit
+from PIL import Image
+
+import xaibook as xb
+from xaibook import settings
+from xaibook.datasets.sample import Category, with_categories
+from xaibook.explainers.catalog import METHODS
+from xaibook.metrics.catalog import METRICS
+
+EVERY_METHOD = [(name, FEW_PASSES.get(name, {})) for name in METHODS]
+
+
+def audit(*arguments, **options):
+    return xb.audit(*arguments, progress=False, **options)
+
+
+def test_the_table_equals_explain_then_score():
+    model, data = small_vit(), samples(2)
+    table = audit(model, EVERY_METHOD, list(METRICS), data, seed=3)
+    assert (
+        " ".join(table.columns)
+        == "dataset model seed method metric settings sample target value status detail"
+    )
+    assert len(table) == 2 * len(METHODS) * len(METRICS)
+    images = random_images(2)
+    assert table.groupby("sample")["target"].first().tolist() == model(images).argmax(1).tolist()
+    for method, options in EVERY_METHOD:
+        maps = xb.explain(model, images, method, seed=3, ids=["s0", "s1"], **options)
+        for metric in METRICS:
+            found = table[(table["method"] == method) & (table["metric"] == metric)]["value"].tolist()
+            assert found == pytest.approx(
+                xb.score(metric, maps, masks=[corner_mask()] * 2).tolist(), nan_ok=True
+            )
+
+
+def test_scores_do_not_depend_on_batch_size_order_or_the_other_methods():
+    def scores(methods, data, batch_size):
+        table = audit([small_cnn(), small_vit()], methods, list(METRICS), data, batch_size=batch_size)
+        return table.sort_values(["model", "method", "metric", "sample"], ignore_index=True)
+
+    expected = scores(EVERY_METHOD, samples(), 5)
+    assert (expected["status"] == "ok").mean() > 0.9
+    for batch_size in (1, 2):
+        pd.testing.assert_frame_equal(
+            scores(EVERY_METHOD[::-1], samples()[::-1], batch_size), expected, atol=1e-4
+        )
+
+
+def test_every_status_is_reported_and_the_rest_of_the_grid_runs(offline):
+    def empty(model, images, targets):
+        return torch.zeros(1, 16, 16)
+
+    def fragile(model, images, targets):
+        if torch.equal(images[0], data[1].image):
+            raise RuntimeError("only this one")
+        return images
+
+    data = samples(3)
+    data[2] = replace(data[2], mask=torch.zeros(16, 16, dtype=torch.bool))
+    with pytest.warns(UserWarning, match="Cannot download"):
+        table = audit(["resnet18", small_cnn()], ["saliency", "rollout", empty, fragile], "ebpg", data)
+    assert table[table["model"] == "resnet18"]["status"].tolist() == ["unavailable"] * 12
+    assert table[table["model"] == "Sequential"].groupby("method")["status"].agg(list).to_dict() == {
+        "saliency": ["ok", "ok", "no_annotation"],
+        "rollout": ["not_applicable", "not_applicable", "no_annotation"],
+        "empty": ["degenerate", "degenerate", "no_annotation"],
+        "fragile": ["ok", "failed", "no_annotation"],
+    }
+    assert table[table["status"] == "failed"]["detail"].item() == "RuntimeError: only this one"
+    assert (table["value"].notna() == (table["status"] == "ok")).all()
+    assert ((table["detail"] == "") == (table["status"] == "ok")).all()
+
+
+def test_a_corrupt_file_fails_alone(tmp_path):
+    Image.effect_noise((16, 16), 50).save(tmp_path / "good.png")
+    (tmp_path / "bad.png").write_text("no image")
+    table = audit(small_cnn(), "saliency", "sparseness", (str(tmp_path), {"size": 16}))
+    assert dict(zip(table["sample"], table["status"], strict=True)) == {"good.png": "ok", "bad.png": "failed"}
+
+
+def test_samples_of_several_sizes_share_a_run():
+    data = [xb.Sample(str(side), random_images(1, side)[0]) for side in (16, 24, 16 + 16)]
+    assert audit(small_cnn(), "grad_cam", "sparseness", data)["status"].tolist() == ["ok"] * 3
+
+
+def test_target_rules():
+    model, image = small_cnn(), random_images(1)[0]
+    first, second, third, *_ = model(image[None])[0].argsort(descending=True).tolist()
+    categories = [Category("weak", (third,), ~corner_mask()), Category("strong", (second,), corner_mask())]
+    data = [
+        with_categories(xb.Sample("a", image, label=third), categories),
+        xb.Sample("b", image, mask=corner_mask()),
+    ]
+    tables = {
+        rule: audit(model, "centre", "ebpg", data, targets=rule) for rule in ("predicted", "label", "present")
+    }
+    assert [table["target"][0] for table in tables.values()] == [first, third, second]
+    assert [table["value"][0] for table in tables.values()] == pytest.approx([1, 1, 0.25])
+    assert [table["status"][1] for table in tables.values()] == ["ok", "no_annotation", "no_annotation"]
+    assert len({table["settings"][0] for table in tables.values()}) == 3
+
+
+def test_methods_and_metrics_share_their_passes():
+    model, passes = small_cnn(), []
+    model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    methods = ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "smoothgrad", "vargrad"]
+    audit(model, methods, list(METRICS), samples(1))
+    assert (
+        sum(passes) == 1 + 1 + 1 + 1 + 20
+    )  # the prediction, the gradient, finding the layer, the CAMs, the noise
+
+
+def test_n_ids_and_the_progress_bar(capsys):
+    assert list(xb.audit(small_cnn(), "centre", "ebpg", samples(), n=2)["sample"]) == ["s0", "s1"]
+    assert "2/2" in capsys.readouterr().err
+    assert list(audit(small_cnn(), "centre", "ebpg", samples(), ids=["s3", "s1"])["sample"]) == ["s3", "s1"]
+
+
+def test_things_with_one_default_name_stay_apart():
+    methods = [lambda m, x, t: x[:, 0], lambda m, x, t: x[:, 1]]
+    table = audit([small_cnn(0), small_cnn(1)], methods, "ebpg", samples(1))
+    assert not table.duplicated(["model", "method"]).any()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"models": "resnet5O"}, "Unknown model"),
+        ({"methods": []}, "at least one method"),
+        ({"methods": [("saliency", lambda m, x, t: x)]}, "another name"),
+        ({"methods": [("smoothgrad", {"smaples": 2})]}, "Did you mean 'samples'"),
+        ({"methods": [("grad_cam", {"layer": torch.nn.ReLU()})]}, "by its name"),
+        ({"data": samples(1) * 2}, "same id"),
+        ({"data": random_images()}, "sequence of Sample"),
+        ({"n": 0}, "at least 1"),
+        ({"ids": ["x"]}, "no sample 'x'"),
+        ({"targets": "true"}, "one of predicted"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(arguments, message):
+    with pytest.raises(xb.XaibookError, match=message):
+        audit(
+            **{"models": small_cnn(), "methods": "centre", "metrics": "ebpg", "data": samples()} | arguments
+        )
+
+
+def test_a_changed_default_needs_a_new_version():
+    """Keys hold only the settings that differ from the defaults, so defaults are part of a version."""
+    found = {}
+    for package, catalog in (("explainers", METHODS), ("metrics", METRICS)):
+        for name, entry in catalog.items():
+            if declared := settings.declared(settings.resolve(package, entry.function)):
+                found[name, entry.version] = {key: each.default for key, each in declared.items()}
+    assert found == {
+        ("input_x_gradient", 1): {"baseline": "black"},
+        ("integrated_gradients", 1): {"steps": 50, "baseline": "mean"},
+        ("smoothgrad", 1): {"samples": 20, "noise": 1.0, "absolute": False},
+        ("vargrad", 1): {"samples": 20, "noise": 1.0},
+        ("gradient_shap", 1): {"samples": 20, "baseline": "mean"},
+        ("grad_cam", 1): {"layer": None, "layout": None},
+        ("grad_cam_pp", 1): {"layer": None, "layout": None},
+        ("occlusion", 1): {"window": 15, "stride": 8, "fill": "mean"},
+        ("rise", 1): {"masks": 500, "grid": 8, "keep": 0.5, "fill": "mean"},
+        ("lime", 1): {"samples": 100, "cell": 16, "fill": "mean"},
+        ("pointing_game", 1): {"region": "auto"},
+        ("ebpg", 1): {"region": "auto", "scale": "none"},
+    }

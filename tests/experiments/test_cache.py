@@ -1,0 +1,92 @@
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+from helpers import corner_mask, samples, small_cnn
+
+import xaibook as xb
+from xaibook.explainers.catalog import METHODS
+from xaibook.metrics.catalog import METRICS
+
+
+def counted(network=None, name="net", methods="saliency", metrics="ebpg", data=None, **options):
+    """The table, and how many inputs went through the network to make it."""
+    network, passes = network or small_cnn(), []
+    with network.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0]))):
+        models = {name: network} if name else network
+        return xb.audit(models, methods, metrics, data or samples(2), progress=False, **options), sum(passes)
+
+
+def test_a_second_run_computes_nothing_and_a_larger_n_only_the_new_samples():
+    methods = ["saliency", "rollout"]
+    first, passes = counted(methods=methods, data=samples(4), n=2)
+    again, none = counted(methods=methods, data=samples(4), n=2)
+    pd.testing.assert_frame_equal(again, first)
+    assert (none, counted(methods=methods, data=samples(4))[1]) == (0, passes)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"network": small_cnn(seed=1)},
+        {"seed": 1},
+        {"targets": "label"},
+        {"metrics": [("ebpg", {"scale": "minmax"})]},
+        {"data": [replace(each, image=each.image.flip(2)) for each in samples(2)]},
+        {"data": [replace(each, mask=~corner_mask()) for each in samples(2)]},
+        {"cache": False},
+    ],
+)
+def test_whatever_changes_a_result_is_in_the_key(change):
+    _, passes = counted()
+    assert counted(**change)[1] == passes > 0
+
+
+@pytest.mark.parametrize(("catalog", "name"), [(METHODS, "saliency"), (METRICS, "ebpg")])
+def test_a_new_version_is_computed_again(monkeypatch, catalog, name):
+    counted()
+    monkeypatch.setitem(catalog, name, replace(catalog[name], version=99))
+    assert counted()[1] > 0
+
+
+def test_a_default_spelt_out_is_the_same_row():
+    counted()
+    assert counted(metrics=("ebpg", {"region": "auto"}))[1] == 0
+
+
+def test_modules_and_functions_are_cached_only_under_a_given_name(tmp_path):
+    def red(model, images, targets):
+        return images[:, 0]
+
+    def green(model, images, targets):
+        return images[:, 1]
+
+    counted(name=None)
+    counted(methods=red)
+    assert not (tmp_path / "cache").exists()
+    assert [counted(methods={"mine": each})[1] > 0 for each in (red, red, green)] == [True, False, True]
+
+
+def test_a_failure_is_tried_again():
+    outcomes = iter([None, samples(1)[0].image[None]])
+
+    def flaky(model, images, targets):
+        return next(outcomes)
+
+    statuses = [counted(methods={"flaky": flaky}, data=samples(1))[0]["status"].item() for _ in range(2)]
+    assert statuses == ["failed", "ok"]
+
+
+def test_a_truncated_file_is_computed_again(tmp_path):
+    expected, passes = counted(batch_size=1)
+    path, _ = (tmp_path / "cache").rglob("*.parquet")
+    path.write_bytes(path.read_bytes()[:200])
+    table, redone = counted(batch_size=1)
+    pd.testing.assert_frame_equal(table, expected)
+    assert redone == passes / 2
+
+
+def test_a_cache_that_cannot_be_written_loses_no_result(tmp_path):
+    (tmp_path / "cache").touch()
+    with pytest.warns(UserWarning, match="XAIBOOK_CACHE"):
+        assert counted()[0]["status"].tolist() == ["ok", "ok"]

@@ -1,0 +1,143 @@
+"""Recording, replaying and verifying, on a small network and a small ImageNet."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+from PIL import Image
+from safetensors.torch import save_file
+
+import xaibook as xb
+from xaibook.experiments.plan import make_plan
+from xaibook.experiments.recording import Recording, read_recording
+from xaibook.experiments.runs import LiveRun, Replay
+from xaibook.experiments.verify import verify
+from xaibook.explainers.catalog import METHODS
+
+
+def write_photos(tmp_path, noise=0):
+    folder = tmp_path / "data/imagenet/val"
+    folder.mkdir(parents=True, exist_ok=True)
+    for i in range(12):
+        pixels = np.random.default_rng(i).integers(0, 200, (32, 32, 3), np.uint8) + np.uint8(noise)
+        Image.fromarray(pixels).save(folder / f"{i}.png")
+    rows = "".join(f"{i},n01440764 0 0 {10 + i} 20\n" for i in range(12))
+    (folder.parent / "LOC_val_solution.csv").write_text(f"ImageId,PredictionString\n{rows}")
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    write_photos(tmp_path)
+    (tmp_path / "net").mkdir()
+    save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "net/model.safetensors")
+    (tmp_path / "net/config.json").write_text('{"architecture": "test_resnet"}')
+    request = {
+        "models": str(tmp_path / "net"),
+        "methods": ["saliency", ("smoothgrad", {"samples": 2}), "rollout", "random"],
+        "metrics": ["ebpg", ("pointing_game", {"region": "boxes"})],
+        "data": ("imagenet", {"size": 32}),
+        "n": 10,
+    }
+    run = LiveRun("cpu", 4)
+    table = run.table(make_plan(**request))
+    Recording(run.manifest(), run.tables(), []).write(tmp_path / "results")
+    return request, table, read_recording(tmp_path / "results")
+
+
+def test_a_replay_needs_no_data_and_no_weights(recorded, tmp_path):
+    request, table, recording = recorded
+    shutil.rmtree(tmp_path / "data")
+    (tmp_path / "net/model.safetensors").unlink()
+    pd.testing.assert_frame_equal(Replay(recording, "").table(make_plan(**request)), table)
+    pd.testing.assert_frame_equal(Replay(recording, "").table(make_plan(**request | {"n": 3})), table[:24])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"n": 11},
+        {"n": None},
+        {"seed": 1},
+        {"methods": "smoothgrad"},
+        {"models": "resnet18"},
+        {"data": "imagenet"},
+    ],
+)
+def test_a_replay_never_answers_another_question(recorded, change):
+    request, _, recording = recorded
+    with pytest.raises(xb.XaibookError, match="run `the command`"):
+        Replay(recording, "the command").table(make_plan(**request | change))
+
+
+def test_a_new_version_is_neither_replayed_nor_verified(recorded, monkeypatch):
+    request, _, recording = recorded
+    monkeypatch.setitem(METHODS, "saliency", replace(METHODS["saliency"], version=2))
+    with pytest.raises(xb.XaibookError, match=r"version 2\.1"):
+        Replay(recording, "").table(make_plan(**request))
+    assert verify(recording).problems
+
+
+def test_verify_passes_and_draws_by_its_seed(recorded):
+    found = verify(recorded[2], photos=3)
+    assert (found.problems, found.rows) == ([], 3 * 6 + 2)
+
+
+def test_one_altered_value_fails_even_if_it_is_not_drawn(recorded, tmp_path):
+    path = tmp_path / "results/scores.parquet"
+    pd.read_parquet(path).to_parquet(path, compression="gzip")
+    assert not read_recording(path.parent).altered()
+    scores = pd.read_parquet(path)
+    scores.loc[0, "value"] += 1e-9
+    scores.to_parquet(path)
+    (problem,) = verify(read_recording(path.parent), photos=1).problems
+    assert "checksum" in problem
+
+
+def resealed(recording, tmp_path, shift):
+    """The recording with saliency's EBPG moved, and checksums that match."""
+    scores = recording.tables["scores"]
+    scores.loc[(scores["method"] == "saliency") & (scores["metric"] == "ebpg"), "value"] += shift
+    recording.write(tmp_path / "results")
+    return read_recording(tmp_path / "results")
+
+
+def test_altered_values_with_fresh_checksums_fail_on_recomputation(recorded, tmp_path):
+    problems = verify(resealed(recorded[2], tmp_path, 0.01), photos=2).problems
+    assert len(problems) == 2
+    assert all("saliency, ebpg" in each for each in problems)
+
+
+def test_another_copy_of_the_data_is_compared_by_means(recorded, tmp_path):
+    write_photos(tmp_path, noise=1)
+    found = verify(recorded[2])
+    assert not found.problems
+    assert "means are compared" in found.notes[0]
+    (problem,) = verify(resealed(recorded[2], tmp_path, 0.2)).problems
+    assert "saliency, ebpg" in problem
+
+
+def test_verify_does_not_pass_without_data(recorded, tmp_path):
+    shutil.rmtree(tmp_path / "data")
+    with pytest.raises(xb.XaibookError, match=r"Nothing could be recomputed.*xaibook data get imagenet"):
+        verify(recorded[2])
+
+
+def test_a_newer_or_damaged_recording_is_refused(recorded, tmp_path):
+    folder = tmp_path / "results"
+    (folder / "scores.parquet").write_bytes(b"cut")
+    with pytest.raises(xb.XaibookError, match="Restore them"):
+        read_recording(folder)
+    (folder / "manifest.json").write_text(json.dumps(recorded[2].manifest | {"format_version": 99}))
+    with pytest.raises(xb.XaibookError, match="Upgrade xaibook"):
+        read_recording(folder)
+
+
+def test_results_never_replace_other_files(recorded, tmp_path):
+    (tmp_path / "results/notes.txt").write_text("mine")
+    with pytest.raises(xb.XaibookError, match="other files"):
+        recorded[2].write(tmp_path / "results")
+    assert (tmp_path / "results/notes.txt").read_text() == "mine"

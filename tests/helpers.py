@@ -1,0 +1,72 @@
+"""Small networks, samples and commands for the tests."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from timm.models import VisionTransformer
+from torch import nn
+
+import xaibook as xb
+
+ROOT = Path(__file__).parents[1]
+
+# Settings that make each costly method cheap on a 16-pixel image.
+FEW_PASSES = {
+    "integrated_gradients": {"steps": 5},
+    "smoothgrad": {"samples": 5},
+    "vargrad": {"samples": 5},
+    "gradient_shap": {"samples": 5},
+    "occlusion": {"window": 8, "stride": 4},
+    "rise": {"masks": 12, "grid": 4},
+    "lime": {"samples": 24, "cell": 8},
+}
+
+
+def small_cnn(seed=0):
+    """Has batch norm, dropout and in-place activations: all that a careless explainer trips over."""
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        network = nn.Sequential(
+            nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True),
+            nn.Conv2d(8, 8, 3, stride=2, padding=1), nn.ReLU(inplace=True),
+            nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.5), nn.Linear(8, 5),
+        )  # fmt: skip
+    network[-1].weight.data.abs_().mul_(200)  # so that no CAM is empty, and LIME's penalty spares some cells
+    return network.eval()
+
+
+def small_vit(kind=VisionTransformer, **options):
+    options = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 3, "num_heads": 2} | options
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = kind(num_classes=5, **options)
+        for weight in network.parameters():
+            weight.data.add_(0.3 * torch.randn_like(weight))
+    return network.eval()
+
+
+def linear_model(channels=3, side=16):
+    return nn.Sequential(nn.Flatten(), nn.Linear(channels * side * side, 5))
+
+
+def random_images(count=3, side=16, seed=1):
+    return torch.rand(count, 3, side, side, generator=torch.Generator().manual_seed(seed))
+
+
+def corner_mask(side=16):
+    mask = torch.zeros(side, side, dtype=torch.bool)
+    mask[: side // 2, : side // 2] = True
+    return mask
+
+
+def samples(count=5):
+    return [xb.Sample(f"s{i}", image, i % 5, corner_mask()) for i, image in enumerate(random_images(count))]
+
+
+def run(*words, cwd=None, module="xaibook", **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    command = [sys.executable, "-m", module, *map(str, words)]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)

@@ -1,0 +1,155 @@
+import nbformat
+import pytest
+from helpers import ROOT, run
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+import xaibook as xb
+from xaibook import paths
+from xaibook.experiments.recording import read_recording
+from xaibook.publish.notebooks import Notebook, chapters
+from xaibook.publish.parameters import HOW_TO_RUN, resolve
+from xaibook.publish.running import run_chapter
+
+PROFILES = {"book": {"flag": True, "count": 3, "names": ["a"], "share": 1.0}, "quick": {"count": 1}}
+
+
+def test_text_becomes_the_parameters_own_type():
+    found = resolve(PROFILES, {"flag": "false", "count": "7", "names": "b, c", "share": "0.5"})
+    assert found.values == {"flag": False, "count": 7, "names": ["b", "c"], "share": 0.5}
+    assert (
+        found.command("x", names=["a b"])
+        == "xaibook run x -p flag False -p count 7 -p names 'a b' -p share 0.5"
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "mode"),
+    [
+        ({}, "replay"),
+        ({"count": "3", "device": "cpu", "batch_size": 9}, "replay"),
+        ({"count": 4}, "compute"),
+        ({"profile": "quick"}, "compute"),
+        ({"mode": "compute"}, "compute"),
+    ],
+)
+def test_only_unchanged_book_parameters_replay(given, mode):
+    assert resolve(PROFILES, given).mode == mode
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"cuont": 1}, "Did you mean 'count'"),
+        ({"profile": "quik"}, "Did you mean 'quick'"),
+        ({"mode": "reply"}, "Did you mean 'replay'"),
+        ({"flag": "maybe"}, "true or false"),
+        ({"count": 1.5}, "whole number"),
+        ({"count": -1}, "0 or more"),
+    ],
+)
+def test_bad_parameters_are_refused(given, message):
+    with pytest.raises(xb.XaibookError, match=message):
+        resolve(PROFILES, given)
+
+
+def small_notebook(path, *sources, tags=("parameters",), profiles=PROFILES):
+    cells = [
+        new_markdown_cell("# Small"),
+        new_code_cell("profile = 'book'", metadata={"tags": list(tags)}),
+        new_code_cell(f"PROFILES = {profiles}", metadata={"tags": ["profiles"]}),
+        *map(new_code_cell, sources),
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nbformat.write(new_notebook(cells=cells, metadata=chapters()["transfer"].read().metadata), path)
+    return Notebook(path)
+
+
+def test_a_notebook_without_a_parameters_cell_is_refused(tmp_path):
+    with pytest.raises(xb.XaibookError, match="no cell tagged 'parameters'"):
+        small_notebook(tmp_path / "a.ipynb", tags=()).resolve({})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "message"), [("import sys; sys.exit(0)", "exited before"), ("1 / 0", "by zero")]
+)
+def test_a_notebook_that_stops_midway_is_a_failure(tmp_path, source, message):
+    notebook = small_notebook(tmp_path / "a.ipynb", source, "print('the end')")
+    with pytest.raises(xb.XaibookError, match=message):
+        notebook.execute(notebook.resolve({}), tmp_path / "out.ipynb")
+
+
+@pytest.mark.slow
+def test_plain_papermill_gets_the_same_checks(tmp_path):
+    notebook, out = ROOT / "notebooks/transfer.ipynb", tmp_path / "out.ipynb"
+    misspelt = run(notebook, out, "-p", "n_boxd", 3, module="papermill")
+    assert misspelt.returncode
+    assert "Did you mean 'n_boxed'" in misspelt.stderr
+    forced = run(
+        notebook, out, "-p", "mode", "replay", "-p", "seed", 1, "-p", "gallery", "false", module="papermill"
+    )
+    assert forced.returncode
+    assert "run `xaibook run transfer -p gallery False -p seed 1`" in forced.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", chapters())
+def test_each_chapter_computes_at_quick_with_no_data_and_gives_no_verdicts(tmp_path, name):
+    done = run("run", name, "--profile", "quick", "-p", "seed", 2, "-p", "gallery", "false", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "Warning" not in done.stderr
+    recording = read_recording(tmp_path / "runs" / f"{name}-quick")
+    assert set(recording.tables["scores"]["status"]) - {"not_applicable", "degenerate"} == {"ok"}
+    assert (recording.claims, recording.manifest["seeds"]) == ([], [2])
+    assert nbformat.read(tmp_path / "runs" / f"{name}-quick.ipynb", 4).cells[-1].outputs
+
+
+@pytest.mark.slow
+def test_record_stores_the_rows_the_ledger_and_the_manifest(tmp_path, monkeypatch):
+    source = """
+import xaibook as xb
+from xaibook.report.published import read_published
+chapter = xb.Chapter("transfer", PROFILES, globals())
+chapter.audit("resnet18.a1_in1k", "centre", "ebpg", "scenes")
+chapter.conclude(dict.fromkeys(read_published("transfer_claims")["id"], "Not here."), [])
+"""
+    small_notebook(tmp_path / "project/notebooks/transfer.ipynb", source)
+    monkeypatch.setattr(paths, "project_dir", lambda: tmp_path / "project")
+    with pytest.raises(xb.XaibookError, match="book profile unchanged"):
+        run_chapter("transfer", {"count": 4}, tmp_path / "runs", record=True)
+    run_chapter("transfer", {}, tmp_path / "runs", record=True)
+    recording = read_recording(tmp_path / "project/data/results/transfer")
+    assert (len(recording.tables["scores"]), recording.claims[0]["reason"]) == (2, "Not here.")
+    assert recording.manifest["command"] == "xaibook run transfer --record"
+    assert recording.manifest["parameters"] == PROFILES["book"]
+    assert not recording.altered()
+
+
+@pytest.mark.parametrize("notebook", chapters().values(), ids=chapters())
+def test_notebooks_are_stripped_and_declare_every_parameter(notebook):
+    cells = [cell for cell in notebook.read().cells if cell.cell_type == "code"]
+    assert not any(cell.outputs or cell.execution_count for cell in cells)
+    exec(cells[0].source, {}, declared := {})
+    assert declared == HOW_TO_RUN | dict.fromkeys(notebook.profiles()["book"])
+    assert all(values.keys() <= declared.keys() for values in notebook.profiles().values())
+
+
+PAPER = chapters()["transfer"].resolve({"profile": "paper"}).values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", PAPER["backbones"])
+def test_one_step_of_the_paper_profile_at_random_weights(backbone):
+    fewest = {
+        "integrated_gradients": {"steps": 2},
+        "occlusion": {"window": 160, "stride": 64},
+        "rise": {"masks": 2},
+    }
+    methods = [(name, fewest.get(name, {"samples": 2})) for name in PAPER["costly_methods"]]
+    methods += ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "rollout"]
+    model = xb.load_model(backbone, pretrained=False)
+    table = xb.audit(model, methods, "ebpg", "scenes", 1, targets=PAPER["mask_targets"], progress=False)
+    statuses = dict(zip(table["method"], table["status"], strict=True))
+    assert statuses.pop("rollout") == ("ok" if backbone.startswith("vit_") else "not_applicable")
+    assert statuses["saliency"] == "ok"
+    assert set(statuses.values()) <= {"ok", "degenerate"}  # random weights can give an empty map

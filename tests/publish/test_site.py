@@ -1,0 +1,144 @@
+"""The book, built once from an unpacked wheel with no data sets and an empty cache, and read in Chromium."""
+
+import functools
+import json
+import os
+import re
+import shutil
+import threading
+import zipfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import yaml
+from helpers import ROOT, run
+from playwright.sync_api import expect, sync_playwright
+
+from xaibook.publish.site import INVENTORY
+
+pytestmark = pytest.mark.slow
+CONTENTS = yaml.safe_load((ROOT / "book/_toc.yml").read_text())
+PAGES = ["index", *(chapter["file"] for part in CONTENTS["parts"] for chapter in part["chapters"])]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("outside")
+    built = run("--outdir", folder, ROOT, module="build")  # the wheel is made from the source archive
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "installed")
+    environment = {
+        "PYTHONPATH": folder / "installed",
+        "XAIBOOK_DATA": folder / "none",
+        "XAIBOOK_CACHE": folder / "cache",
+    }
+    refused = run("run", "transfer", "--record", cwd=folder, **environment)
+    assert "in a checkout" in refused.stderr  # so it is the wheel's copy that runs
+
+    out = folder / "site"
+    out.mkdir()
+    for name, content in {INVENTORY: "stale.html", "stale.html": "old", "CNAME": "mine"}.items():
+        (out / name).write_text(content)
+    done = run("build", "--out", "site", cwd=folder, **environment)
+    assert done.returncode == 0, done.stderr
+    return out
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("install chromium, or set CHROMIUM to its path")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+
+
+@pytest.fixture
+def page(site, browser):
+    """A page that may reach only our server, and must end with no error and no request elsewhere."""
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *args):
+            pass
+
+    def route(call):
+        if call.request.url.startswith(address):
+            return call.continue_()
+        problems.append(f"outside request: {call.request.url}")
+        return call.abort()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=site)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address, problems = f"http://127.0.0.1:{server.server_port}/", []
+        page = browser.new_page(base_url=address)
+        page.route("**/*", route)
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("response", lambda response: response.status < 400 or problems.append(response.url))
+        yield page
+        page.close()
+        server.shutdown()
+    assert problems == []
+
+
+def test_a_rebuild_removes_only_its_own_files_and_computes_no_rows(site):
+    assert (site / "CNAME").read_text() == "mine"
+    assert not (site / "stale.html").exists()
+    assert not (site.parent / "cache").exists()
+
+
+def test_no_page_names_a_path_of_the_machine(site):
+    for name in PAGES:
+        assert not re.search(f"{site.parent}|{ROOT}|xaibook-\\w{{8}}/", (site / f"{name}.html").read_text())
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_each_page_loads_and_fits_a_phone(page, name):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto(f"{name}.html", wait_until="networkidle")
+    expect(page.locator("article h1")).to_be_visible()
+    # An element may be wider than the screen only inside something that scrolls.
+    overflowing = page.evaluate("""() => [...document.querySelectorAll('article *')].filter(element => {
+        if (element.getBoundingClientRect().right <= innerWidth + 1) return false;
+        if (element.closest('mjx-assistive-mml')) return false;
+        for (let up = element.parentElement; up.tagName != 'ARTICLE'; up = up.parentElement)
+            if (['auto', 'scroll'].includes(getComputedStyle(up).overflowX)) return false;
+        return true;
+    }).map(element => element.outerHTML.slice(0, 80))""")
+    assert overflowing == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_chapter_shows_figures_maths_and_links(page):
+    page.goto("transfer.html", wait_until="networkidle")
+    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
+    assert sum(alt.startswith("Dot plot") for _, alt in images) >= 6
+    assert sum(alt.startswith("Grad-CAM map") for _, alt in images) >= 4
+    assert all(width > 100 and alt for width, alt in images)
+    expect(page.locator("article")).to_contain_text("xaibook data get coco")
+    colab = page.get_by_role("link", name="Open in Colab").get_attribute("href")
+    assert re.fullmatch(r"https://colab\.research\.google\.com/github/.+/notebooks/transfer\.ipynb", colab)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the notebook").click()
+    assert download.value.path().read_bytes() == (ROOT / "notebooks/transfer.ipynb").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["transfer", "manual/methods"])
+def test_maths_is_typeset(page, name):
+    page.goto(f"{name}.html", wait_until="networkidle")
+    expect(page.locator("mjx-container").first).to_be_visible()
+    assert page.locator("article .math").count() == page.locator("mjx-container").count() > 5
+    assert page.locator("mjx-merror").count() == 0
+
+
+def test_search_finds_a_word(page):
+    page.goto("search.html?q=saturates")
+    expect(page.locator("#search-results a[href^='transfer.html']").first).to_be_visible()
+
+
+def test_the_front_page_recomputes_the_recorded_ledger(page):
+    stored = json.loads(run("claims", "--json").stdout)
+    page.goto("index.html")
+    assert page.locator(".xb-verdict").all_inner_texts() == [row["verdict"] for row in stored]
+    measured = [f"{row['measured']:.2f}".replace("-", "−") for row in stored if row["n"]]
+    assert page.locator(".xb-ledger .xb-number b").all_inner_texts() == measured

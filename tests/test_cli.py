@@ -1,0 +1,100 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, run
+
+from xaibook import paths
+from xaibook.errors import XaibookError
+from xaibook.experiments.recording import read_recording, recorded_chapters
+from xaibook.experiments.verify import verify
+from xaibook.publish import site
+
+
+@pytest.mark.parametrize(
+    "module", ["xaibook", "xaibook.cli", "xaibook.report", "xaibook.experiments.recording"]
+)
+def test_light_modules_import_no_torch(module):
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {module}; assert 'torch' not in sys.modules"], check=True
+    )
+
+
+def test_list():
+    listed = run("list").stdout
+    for line in (
+        "transfer: Where",
+        "quick: resnet18",
+        "grad_cam_pp +CAM",
+        "ebpg +localisation, higher is better",
+    ):
+        assert re.search(line, listed)
+
+
+def test_claims_prints_the_recorded_ledger():
+    ledger = json.loads(run("claims", "--json").stdout)
+    assert {row["id"][0] for row in ledger} == set("123456789")
+    assert all(row["reason"] and (row["measured"] is None) == (row["verdict"] == "not run") for row in ledger)
+    text = run("claims").stdout
+    assert all(f"[{row['verdict']}]  {row['claim']}" in text for row in ledger)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run tranfser", "Did you mean 'transfer'"),
+        ("run transfer -p n_boxd 3", "Did you mean 'n_boxed'"),
+        ("run transfer -p seed", "a name and a value"),
+        ("run transfer -p gallery perhaps", "true or false"),
+        ("run transfer -p mode replay", "always computes"),
+        ("run transfer --profile quick --record", "book profile unchanged"),
+        ("build --profile quik", "Did you mean 'quick'"),
+        ("build --out .", "not a built book"),
+        ("verify wafers", "Unknown recorded chapter"),
+        ("verify transfer", "xaibook data get"),
+        ("data get cocoa", "Did you mean 'coco'"),
+        ("data get imagenet", "needs an account"),
+    ],
+)
+def test_errors_are_one_message_with_no_traceback(tmp_path, command, message):
+    if command == "build --out .":
+        (tmp_path / "thesis.tex").touch()
+    done = run(*command.split(), cwd=tmp_path)
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: ")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", recorded_chapters())
+def test_recorded_results_are_intact_and_come_from_committed_code(name):
+    recording = read_recording(paths.results_dir() / name)
+    assert recording.altered() == []
+    assert re.fullmatch("[0-9a-f]{40}", recording.manifest["commit"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", recorded_chapters())
+def test_recorded_rows_are_what_the_code_computes(real_data, name):
+    found = verify(read_recording(paths.results_dir() / name), photos=2)
+    assert found.problems == []
+    assert found.rows > 100
+
+
+@pytest.mark.slow
+def test_a_warning_fails_the_build(tmp_path):
+    (tmp_path / "_toc.yml").write_text("format: jb-book\nroot: index\n")
+    (tmp_path / "index.md").write_text("# Title\n\n[A link](nowhere.md)\n")
+    with pytest.raises(XaibookError, match="nowhere"):
+        site._bind(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Setting backward hooks")
+@pytest.mark.parametrize("page", ["README.md", "book/manual/extending.md", "book/manual/api.md"])
+def test_the_manuals_examples_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    exec("\n".join(blocks), namespace := {})
+    assert set(namespace["table"]["status"]) == {"ok"}
