@@ -14,12 +14,24 @@ execute:
   stderr_output: remove # progress bars
 
 sphinx:
-  extra_extensions:
-    - sphinx.ext.autodoc
-    - sphinx.ext.napoleon
-    - sphinx_exercise
-    - sphinx-mathjax-offline
   config:
+    # Listed in full to leave out sphinx_thebe, whose script throws an error on every page.
+    extensions:
+      - sphinx_togglebutton
+      - sphinx_copybutton
+      - myst_nb
+      - jupyter_book
+      - sphinx_comments
+      - sphinx_external_toc
+      - sphinx_design
+      - sphinx_book_theme
+      - sphinxcontrib.bibtex
+      - sphinx.ext.autodoc
+      - sphinx.ext.napoleon
+      - sphinx_exercise
+      - sphinx-mathjax-offline
+    nb_code_prompt_show: Show the code
+    nb_code_prompt_hide: Hide the code
     autodoc_typehints: none
     autodoc_member_order: bysource
     add_module_names: false

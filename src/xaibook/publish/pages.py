@@ -18,7 +18,7 @@ def as_page(notebook: Any, name: str, repository: dict[str, str]) -> Any:
         cell.metadata["tags"] = ["summary", "remove-input"]
     heading, _, opening = title.source.partition("\n")
     title.source = f"{heading}\n\n{_links(name, repository)}\n{opening}"
-    body = _with_exercises([cell for cell in cells if not _has(cell, "summary")], name)
+    body = _with_exercises(_folded([cell for cell in cells if not _has(cell, "summary")]), name)
     notebook.cells = [title, *summary, *body]
     return notebook
 
@@ -35,6 +35,16 @@ def _links(name: str, repository: dict[str, str]) -> str:
         f"{{download}}`Download the notebook <../notebooks/{name}.ipynb>` · [Open in Colab]({colab}) · "
         "[How to run it](manual/running.md)\n```"
     )
+
+
+def _folded(cells: list[Any]) -> list[Any]:
+    """Put hidden code that shows nothing behind the same toggle as the hidden code after it."""
+    result: list[Any] = []
+    for cell in cells:
+        if result and _has(cell, "hide-input") and _has(result[-1], "hide-input") and not result[-1].outputs:
+            cell.source = f"{result.pop().source}\n\n\n{cell.source}"
+        result.append(cell)
+    return result
 
 
 def _with_exercises(cells: list[Any], name: str) -> list[Any]:

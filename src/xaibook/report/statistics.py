@@ -25,11 +25,9 @@ class Estimate(NamedTuple):
         interval = "" if math.isnan(self.low) else f" [{rounded(self.low)}, {rounded(self.high)}]"
         return rounded(self.mean) + interval
 
-    def side(
-        self, above: str = "above", below: str = "below", neither: str = "not distinguishable from"
-    ) -> str:
+    def side(self) -> str:
         """Words for a difference that stay true: which side of 0 the whole interval is on."""
-        return above if self.low > 0 else below if self.high < 0 else neither
+        return "above" if self.low > 0 else "below" if self.high < 0 else "not distinguishable from"
 
 
 def rounded(value: float) -> str:
