@@ -82,6 +82,7 @@ def test_the_solution_file_as_spreadsheets_save_it(tmp_path, content):
     ("name", "content", "message"),
     [
         ("LOC_val_solution.csv", "ImageId,PredictionString\na,n1 1 2 3\n", "line 2"),
+        ("LOC_val_solution.csv", "ImageId,PredictionString\n,n1 1 2 3 4\n", "line 2"),
         ("LOC_val_solution.csv", "a,b\n", "no header"),
         ("val/a.xml", "<annotation><object>", "Cannot read a.xml"),
         ("val/a.xml", '<!DOCTYPE a [<!ENTITY b "c">]><annotation>&b;</annotation>', "Cannot read a.xml"),

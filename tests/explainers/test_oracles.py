@@ -142,6 +142,25 @@ def test_cams_equal_grad_cam_up_to_its_rescaling(family, method, theirs):
     assert_close(scaled(ours[drawn]), expected[drawn], atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
+def test_the_pretrained_vits_maps_equal_those_of_other_libraries_alone():
+    from transformers import ViTForImageClassification
+
+    class Logits(ViTForImageClassification):
+        def forward(self, images):
+            return super().forward(images * 2 - 1).logits
+
+    name, photo = "google/vit-base-patch16-224", xb.load_dataset("photos")[0]
+    theirs, ours, image = Logits.from_pretrained(name), xb.load_model(name), photo.image[None]
+    *_, layer = (each for key, each in theirs.named_modules() if key.endswith("layernorm_before"))
+    with GradCAM(theirs, [layer], lambda tokens: tokens[:, 1:].mT.unflatten(2, (14, 14))) as cam:
+        assert_close(
+            scaled(xb.explain(ours, image, "grad_cam")), torch.from_numpy(cam(image, None)), atol=2e-3, rtol=0
+        )
+    expected = attr.Saliency(theirs).attribute(image.clone().requires_grad_(), photo.label).sum(1)
+    assert_close(xb.explain(ours, image, "saliency", photo.label), expected, atol=1e-3, rtol=0)
+
+
 def test_grad_cam_is_unscaled_and_equals_captum():
     model, images = small_cnn(), random_images()
     grids = attr.LayerGradCam(model, model[2]).attribute(images, target=1, relu_attributions=True)

@@ -62,7 +62,7 @@ def read_solution_csv(path: Path) -> dict[str, BoxFile]:
             continue
         cells = dict(zip(map(_plain, header), row, strict=False))
         try:
-            image, words = cells["imageid"].strip(), cells["predictionstring"].split()
+            (image,), words = cells["imageid"].split(), cells["predictionstring"].split()
             boxes = [_edges([float(x) for x in words[i + 1 : i + 5]]) for i in range(0, len(words), 5)]
         except (KeyError, ValueError) as error:
             raise InputError(
