@@ -28,7 +28,7 @@ def dot_plot(
     first = next(iter(series.values()))
     panels = []
     for backbone in first.backbones:
-        height = 1.25 + len(first.methods) * (0.14 + 0.1 * len(series))
+        height = 1.25 + len(first.methods) * (0.16 + 0.08 * len(series))
         panel = Figure(figsize=(4.1, height), layout="constrained")
         _draw(panel.subplots(), series, backbone, published or {})
         _legend(panel, series, bool(published))
@@ -45,7 +45,7 @@ def _draw(axes: Axes, series: Mapping[str, Scores], backbone: str, published: Pu
     for row, method in enumerate(first.methods):
         colour = method_colour(method)
         for index, scores in enumerate(series.values()):
-            found, y = scores.mean(backbone, method), row + 0.3 * (index - (len(series) - 1) / 2)
+            found, y = scores.mean(backbone, method), row + 0.27 * (index - (len(series) - 1) / 2)
             axes.plot([found.low, found.high], [y, y], color=colour, linewidth=1.6, clip_on=False)
             axes.plot(found.mean, y, _MARKERS[index], color=colour, markersize=5, clip_on=False)
             if method in CONTROLS and found.n and len(series) == 1:
@@ -86,7 +86,14 @@ def _legend(panel: Figure, series: Mapping[str, Scores], with_published: bool) -
         marks.append(Line2D([], [], color="black", marker="o", mfc="none", ms=9, linestyle="", label="Paper"))
     if len(series) == 1:
         marks.append(Line2D([], [], color=CONTROL_GREY, marker="|", ms=11, linestyle="", label="Control"))
-    panel.legend(handles=marks, loc="outside lower center", ncols=len(marks), frameon=False, fontsize=9)
+    panel.legend(
+        handles=marks,
+        loc="outside lower center",
+        ncols=len(marks),
+        frameon=False,
+        fontsize=9,
+        columnspacing=1,
+    )
 
 
 def _alt_text(series: Mapping[str, Scores], backbone: str) -> str:
