@@ -1,5 +1,6 @@
 """Writes that either happen whole or not at all."""
 
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,6 +15,9 @@ def replacing(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield draft
+        for path in list(draft.iterdir()) if draft.is_dir() else [draft]:
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())  # or a power cut could leave the new name with no content
         if draft.is_dir() and target.is_dir():
             # A rename cannot replace a folder that holds files.
             former = target.rename(draft.with_suffix(".former"))
