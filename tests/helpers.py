@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -64,6 +65,14 @@ def corner_mask(side=16):
 
 def samples(count=5):
     return [xb.Sample(f"s{i}", image, i % 5, corner_mask()) for i, image in enumerate(random_images(count))]
+
+
+@contextmanager
+def recording(model):
+    """Every batch of inputs that reaches `model`."""
+    seen = []
+    with model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone())):
+        yield seen
 
 
 def run(*words, cwd=None, module="xaibook", **environment):

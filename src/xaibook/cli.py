@@ -4,6 +4,7 @@ import json
 import random
 import sys
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +23,7 @@ data_app = typer.Typer(help="See and obtain the data sets.", no_args_is_help=Tru
 app.add_typer(data_app, name="data")
 
 Profile = Annotated[str, typer.Option(help="quick, book or paper.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, ...")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
 
 
 @app.command()
@@ -44,15 +45,16 @@ def run(
         typer.Option("-p", metavar="NAME VALUE", help="Change a parameter. May be repeated."),
     ] = None,
     device: Device = "auto",
+    precision: Annotated[str, typer.Option(help="fp32, or bf16 for mixed precision.")] = "fp32",
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Dask cluster.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the notebook and its results.")] = Path("runs"),
     record: Annotated[bool, typer.Option("--record", help="Also update data/results/.")] = False,
 ) -> None:
     """Compute one chapter, resuming from the cache, and write its executed notebook."""
     from xaibook.publish.running import run_chapter
 
-    given = {"profile": profile, "device": device} | dict(
-        each.partition("=")[::2] for each in parameter or []
-    )
+    given = {"profile": profile, "device": device, "precision": precision, "scheduler": scheduler}
+    given |= dict(each.partition("=")[::2] for each in parameter or [])
     notebook, results = run_chapter(chapter, given, out, record=record)
     print(f"Notebook: {notebook}\nResults:  {results}")
     if record:
@@ -109,6 +111,27 @@ def verify(
     raise typer.Exit(int(failed))
 
 
+@app.command()
+def bench(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    images: Annotated[int, typer.Option(min=1, max=20, help="How many of the packaged photos.")] = 8,
+    model: Annotated[str, typer.Option(help="A timm CNN.")] = "resnet50.a1_in1k",
+    device: Device = "auto",
+) -> None:
+    """Time the package beside Captum, grad-cam and Quantus, and check that the results agree."""
+    if find_spec("quantus") is None:
+        raise XaibookError("The benchmark needs Quantus. Run: pip install quantus==0.6.0")
+    from xaibook.bench.measure import measure
+    from xaibook.report.speed import speed_text
+
+    found = measure(model, images, device)
+    print(json.dumps(found, indent=2) if as_json else speed_text(found))
+    if not all(work["agree"] for work in found["workloads"]):
+        raise XaibookError(
+            "The results disagree with a peer's, so the times compare different work. Report it."
+        )
+
+
 @app.command("list")
 def list_all() -> None:
     """List the chapters with their parameters, the methods and the metrics."""
@@ -128,10 +151,10 @@ def list_all() -> None:
                     print(f"    {'':16}  {profile}: {as_text(values[parameter])}")
     print("\nMethods")
     for name, method in METHODS.items():
-        print(f"  {name:22}{method.family}{', many passes' if method.costly else ''}")
+        print(f"  {name:26}{method.family}{', many passes' if method.costly else ''}")
     print("\nMetrics")
     for name, metric in METRICS.items():
-        print(f"  {name:22}{metric.family}, {metric.better} is better")
+        print(f"  {name:26}{metric.family}, {metric.better} is better")
 
 
 @data_app.command("list")

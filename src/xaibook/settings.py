@@ -3,11 +3,13 @@
 import hashlib
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from numbers import Integral, Real
-from typing import Any, Literal, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from xaibook.errors import InputError, unknown
 
@@ -38,6 +40,8 @@ def changed(owner: str, function: Callable[..., Any], given: Mapping[str, Any]) 
 
 def checked(name: str, value: Any, kind: Any) -> Any:
     """`value` as a `kind`: one of a Literal's choices, a flag, a count from 1 or an amount from 0."""
+    if get_origin(kind) in (Union, UnionType):
+        return _checked_as_any(name, value, get_args(kind))
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise InputError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}.")
     if kind is bool and not isinstance(value, bool):
@@ -53,10 +57,26 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     return value
 
 
+def _checked_as_any(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
+    if value is None and NoneType in kinds:
+        return None
+    wanted = []
+    for kind in (each for each in kinds if each is not NoneType):
+        try:
+            return checked(name, value, kind)
+        except InputError as error:
+            wanted.append(str(error).removeprefix(f"{name} must be ").removesuffix(f", not {value!r}."))
+    raise InputError(f"{name} must be {' or '.join(wanted)}, not {value!r}.")
+
+
 def source_version(function: Any) -> str:
     """A hash of a plug-in's own source, so that editing it does not bring back its former rows."""
     if isinstance(function, partial):
         text = f"{source_version(function.func)}{function.args}{function.keywords}"
+    elif hasattr(function, "evaluate_batch") and not isinstance(function, type):
+        # A Quantus metric's settings are its attributes, beside the scores that it gathers.
+        given = {key: value for key, value in vars(function).items() if "evaluation_scores" not in key}
+        text = source_version(type(function)) + re.sub(" at 0x[0-9a-f]+", "", repr(sorted(given.items())))
     else:
         try:
             text = inspect.getsource(function)

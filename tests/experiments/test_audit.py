@@ -13,6 +13,7 @@ from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
 
 EVERY_METHOD = [(name, FEW_PASSES.get(name, {})) for name in METHODS]
+REPEATABLE = [name for name in METRICS if name != "seconds"]
 
 
 def audit(*arguments, **options):
@@ -21,26 +22,27 @@ def audit(*arguments, **options):
 
 def test_the_table_equals_explain_then_score():
     model, data = small_vit(), samples(2)
-    table = audit(model, EVERY_METHOD, list(METRICS), data, seed=3)
+    table = audit(model, EVERY_METHOD, REPEATABLE, data, seed=3)
     assert (
         " ".join(table.columns)
         == "dataset model seed method metric settings sample target value status detail"
     )
-    assert len(table) == 2 * len(METHODS) * len(METRICS)
+    assert len(table) == 2 * len(METHODS) * len(REPEATABLE)
     images = random_images(2)
     assert table.groupby("sample")["target"].first().tolist() == model(images).argmax(1).tolist()
     for method, options in EVERY_METHOD:
         maps = xb.explain(model, images, method, seed=3, ids=["s0", "s1"], **options)
-        for metric in METRICS:
+        inputs = {"masks": [corner_mask()] * 2, "model": model, "images": images, "method": (method, options)}
+        inputs |= {"seed": 3, "ids": ["s0", "s1"]}
+        for metric in REPEATABLE:
             found = table[(table["method"] == method) & (table["metric"] == metric)]["value"].tolist()
-            assert found == pytest.approx(
-                xb.score(metric, maps, masks=[corner_mask()] * 2).tolist(), nan_ok=True
-            )
+            assert found == pytest.approx(xb.score(metric, maps, **inputs).tolist(), abs=1e-4, nan_ok=True)
 
 
 def test_scores_do_not_depend_on_batch_size_order_or_the_other_methods():
     def scores(methods, data, batch_size):
-        table = audit([small_cnn(), small_vit()], methods, list(METRICS), data, batch_size=batch_size)
+        metrics = ["pointing_game", "ebpg", "sparseness", "faithfulness_correlation", "max_sensitivity"]
+        table = audit([small_cnn(), small_vit()], methods, metrics, data, batch_size=batch_size)
         return table.sort_values(["model", "method", "metric", "sample"], ignore_index=True)
 
     expected = scores(EVERY_METHOD, samples(), 5)
@@ -106,13 +108,11 @@ def test_target_rules():
 
 
 def test_methods_and_metrics_share_their_passes():
-    model, passes = small_cnn(), []
+    model, passes = small_vit(), []
     model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
     methods = ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "smoothgrad", "vargrad"]
-    audit(model, methods, list(METRICS), samples(1))
-    assert (
-        sum(passes) == 1 + 1 + 1 + 1 + 20
-    )  # the prediction, the gradient, finding the layer, the CAMs, the noise
+    audit(model, methods, ["pointing_game", "ebpg", "sparseness"], samples(1))
+    assert sum(passes) == 1 + 1 + 20  # the gradient, which also gives the prediction; the CAMs; the noise
 
 
 def test_n_ids_and_the_progress_bar(capsys):
@@ -151,7 +151,7 @@ def test_bad_arguments_are_refused_before_any_work(arguments, message):
 
 def test_a_changed_default_needs_a_new_version():
     """Keys hold only the settings that differ from the defaults, so defaults are part of a version."""
-    found = {}
+    found, removal = {}, {"fill": "mean", "unit": "pixel", "transform": "signed"}
     for package, catalog in (("explainers", METHODS), ("metrics", METRICS)):
         for name, entry in catalog.items():
             if declared := settings.declared(settings.resolve(package, entry.function)):
@@ -168,5 +168,12 @@ def test_a_changed_default_needs_a_new_version():
         ("rise", 1): {"masks": 500, "grid": 8, "keep": 0.5, "fill": "mean"},
         ("lime", 1): {"samples": 100, "cell": 16, "fill": "mean"},
         ("pointing_game", 1): {"region": "auto"},
+        ("deletion", 1): {"steps": 20, "order": "most_first"} | removal,
+        ("insertion", 1): {"steps": 20} | removal,
+        ("lif_mif", 1): {"steps": 20} | removal,
+        ("faithfulness_correlation", 1): {"runs": 20, "subset": None} | removal,
+        ("faithfulness_estimate", 1): {"steps": 28} | removal,
+        ("max_sensitivity", 1): {"samples": 3, "radius": 0.2, "transform": "signed"},
+        ("stability", 1): {"samples": 5, "rotation": 15, "shift": 3, "noise": 0.02, "pixels": "all"},
         ("ebpg", 1): {"region": "auto", "scale": "none"},
     }

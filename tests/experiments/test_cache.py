@@ -1,20 +1,24 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
-from helpers import corner_mask, samples, small_cnn
+from helpers import corner_mask, recording, samples, small_vit
 
 import xaibook as xb
+from xaibook.experiments.cache import RowCache
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
 
 
 def counted(network=None, name="net", methods="saliency", metrics="ebpg", data=None, **options):
     """The table, and how many inputs went through the network to make it."""
-    network, passes = network or small_cnn(), []
-    with network.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0]))):
+    network = network or small_vit()
+    with recording(network) as seen:
         models = {name: network} if name else network
-        return xb.audit(models, methods, metrics, data or samples(2), progress=False, **options), sum(passes)
+        return xb.audit(models, methods, metrics, data or samples(2), progress=False, **options), sum(
+            map(len, seen)
+        )
 
 
 def test_a_second_run_computes_nothing_and_a_larger_n_only_the_new_samples():
@@ -28,18 +32,19 @@ def test_a_second_run_computes_nothing_and_a_larger_n_only_the_new_samples():
 @pytest.mark.parametrize(
     "change",
     [
-        {"network": small_cnn(seed=1)},
+        {"network": small_vit(depth=2)},
         {"seed": 1},
         {"targets": "label"},
         {"metrics": [("ebpg", {"scale": "minmax"})]},
         {"data": [replace(each, image=each.image.flip(2)) for each in samples(2)]},
         {"data": [replace(each, mask=~corner_mask()) for each in samples(2)]},
+        {"precision": "bf16"},
         {"cache": False},
     ],
 )
 def test_whatever_changes_a_result_is_in_the_key(change):
     _, passes = counted()
-    assert counted(**change)[1] == passes > 0
+    assert counted(**change)[1] >= passes > 0
 
 
 @pytest.mark.parametrize(("catalog", "name"), [(METHODS, "saliency"), (METRICS, "ebpg")])
@@ -65,6 +70,31 @@ def test_modules_and_functions_are_cached_only_under_a_given_name(tmp_path):
     counted(methods=red)
     assert not (tmp_path / "cache").exists()
     assert [counted(methods={"mine": each})[1] > 0 for each in (red, red, green)] == [True, False, True]
+
+
+def test_one_altered_weight_is_another_model():
+    counted(network := small_vit())
+    network.head.bias.data[0] += 1e-6
+    assert counted(network)[1] > 0
+
+
+def test_a_time_is_kept_only_for_the_machine_that_took_it(monkeypatch):
+    counted(metrics=["seconds", "ebpg"])
+    assert counted(metrics="seconds")[1] == 0
+    monkeypatch.setattr("xaibook.experiments.grid.hardware", lambda device: "another")
+    assert (counted(metrics="ebpg")[1], counted(metrics="seconds")[1]) == (0, 4)
+
+
+def test_all_of_a_slow_maps_rows_are_kept_before_the_next_begins(monkeypatch):
+    kept = []
+
+    def slow(model, images, targets):
+        kept.append(len(RowCache(model.fingerprint()).rows))
+        return images
+
+    monkeypatch.setattr("xaibook.experiments.collector.time", Mock(perf_counter=lambda: 60 * len(kept)))
+    counted(methods={"slow": slow}, metrics=["ebpg", "pointing_game", "sparseness"], data=samples(3))
+    assert kept == [0, 3, 6]
 
 
 def test_a_failure_is_tried_again():

@@ -73,6 +73,18 @@ def test_a_replay_never_answers_another_question(recorded, change):
         Replay(recording, "the command").table(make_plan(**request | change))
 
 
+def test_curves_are_recorded_and_times_are_not_verified(recorded, tmp_path):
+    plan, run = make_plan(**recorded[0] | {"metrics": ["deletion", "seconds"], "n": 2}), LiveRun("cpu", 4)
+    table = run.table(plan, curves=True)
+    assert np.trapezoid(table["curve"][0], table["fractions"][0]) == pytest.approx(table["value"][0])
+    Recording(run.manifest(), run.tables(), []).write(tmp_path / "results")
+    recording = read_recording(tmp_path / "results")
+    pd.testing.assert_frame_equal(Replay(recording, "").table(plan, curves=True), table)
+    assert recording.manifest["precision"] == "fp32"
+    found = verify(recording)
+    assert (found.problems, found.rows) == ([], 2 * 3 + 1)
+
+
 def test_a_new_version_is_neither_replayed_nor_verified(recorded, monkeypatch):
     request, _, recording = recorded
     monkeypatch.setitem(METHODS, "saliency", replace(METHODS["saliency"], version=2))

@@ -76,8 +76,7 @@ def test_the_model_is_restored_after_an_error(method):
     before = state_of(model)
     with pytest.raises(xb.XaibookError, match="Target 9"):
         explain(model, random_images(), method, targets=9)
-    passes = iter([lambda: None])  # lets the check of the targets through, and fails the method's own pass
-    with model.head.register_forward_hook(lambda *_: next(passes)()), pytest.raises(StopIteration):
+    with model.head.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         explain(model, random_images(), method, targets=0)
     assert state_of(model) == before
 
@@ -192,10 +191,3 @@ def test_a_named_model_refuses_normalised_or_channels_last_images():
         xb.explain(model, torch.randn(1, 3, 32, 32), "saliency")
     with pytest.raises(xb.XaibookError, match="3 channels, first"):
         xb.explain(model, torch.rand(1, 32, 32, 3), "saliency")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@every_method
-def test_a_gpu_gives_the_same_maps(method):
-    expected = explain(model_for(method), random_images(), method)
-    assert_close(explain(model_for(method).cuda(), random_images(), method), expected, atol=1e-2, rtol=1e-2)

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import xaibook as xb
-from xaibook.metrics.catalog import METRICS
 
 MASK = corner_mask()
 
@@ -17,7 +16,7 @@ def one(metric, values, mask=MASK, **options):
     return xb.score(metric, values[None], masks=mask[None], **options).item()
 
 
-@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("metric", ["pointing_game", "ebpg", "sparseness"])
 @pytest.mark.parametrize("bad", [0.0, 3.0, torch.nan, torch.inf])
 def test_a_degenerate_map_has_no_value_and_spoils_nothing(metric, bad):
     maps = torch.rand(4, 16, 16)

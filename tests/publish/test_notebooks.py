@@ -1,6 +1,8 @@
+from collections import Counter
+
 import nbformat
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, run, small_vit
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 import xaibook as xb
@@ -29,6 +31,7 @@ def test_text_becomes_the_parameters_own_type():
         ({"count": "3", "device": "cpu", "batch_size": 9}, "replay"),
         ({"count": 4}, "compute"),
         ({"profile": "quick"}, "compute"),
+        ({"precision": "bf16"}, "compute"),
         ({"mode": "compute"}, "compute"),
     ],
 )
@@ -153,3 +156,15 @@ def test_one_step_of_the_paper_profile_at_random_weights(backbone):
     assert statuses.pop("rollout") == ("ok" if backbone.startswith("vit_") else "not_applicable")
     assert statuses["saliency"] == "ok"
     assert set(statuses.values()) <= {"ok", "degenerate"}  # random weights can give an empty map
+
+
+def test_the_manual_states_the_paper_profiles_passes():
+    model, counts = small_vit(img_size=224, patch_size=112, depth=1), Counter()
+    model.register_forward_pre_hook(
+        lambda _, inputs: counts.update({inputs[0].requires_grad: len(inputs[0])})
+    )
+    one_pass = ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "random"]
+    for methods in (one_pass, one_pass, PAPER["costly_methods"]):
+        xb.audit(model, methods, "ebpg", "scenes", 1, batch_size=32, progress=False)
+    stated = f"{counts[False]:,} forward and {counts[True]} gradient passes"
+    assert stated in (ROOT / "book/manual/scaling.md").read_text()

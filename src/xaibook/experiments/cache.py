@@ -1,13 +1,12 @@
 """Computed rows, kept under XAIBOOK_CACHE so that a run resumes where it stopped.
 
-Each batch is one Parquet file that appears whole and never changes, so runs can share the folder.
+Each write is one Parquet file that appears whole and never changes, so runs can share the folder.
 """
 
 import uuid
 import warnings
 from collections.abc import Sequence
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -24,7 +23,9 @@ _SCHEMA = pa.schema(
         "value": pa.float64(),
         "status": pa.string(),
         "detail": pa.string(),
-        "seconds": pa.float64(),  # the row's share of the time that its batch took
+        "fractions": pa.list_(pa.float64()),
+        "curve": pa.list_(pa.float64()),
+        "seconds": pa.float64(),  # the row's share of the time since the write before
     }
 )
 
@@ -47,10 +48,10 @@ class RowCache:
         kept = [row for row in rows if row["key"] and row["status"] != "failed"]
         if not kept:
             return
-        table = pa.Table.from_pandas(pd.DataFrame(kept)[_SCHEMA.names], _SCHEMA).replace_schema_metadata()
+        table = pa.Table.from_pylist(kept, _SCHEMA)
         try:
-            with replacing(self.folder / f"{uuid.uuid4().hex}.parquet") as draft:
-                pq.write_table(table, draft, write_page_checksum=True)
+            with replacing(self.folder / f"{uuid.uuid4().hex}.parquet") as draft, draft.open("wb") as file:
+                pq.write_table(table, file, write_page_checksum=True)
         except OSError as error:
             warnings.warn(
                 f"Cannot write to the cache in {self.folder} ({error.strerror}), so "

@@ -1,25 +1,27 @@
 """`audit`: every model, method and metric on the same samples."""
 
-import math
-import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import pandas as pd
+import torch
 from tqdm import tqdm
 
-from xaibook.datasets.sample import Dataset
-from xaibook.errors import InputError, WeightsUnavailable
+from xaibook.errors import InputError, WeightsUnavailable, XaibookError
 from xaibook.experiments.cache import RowCache
-from xaibook.experiments.plan import Plan, Subject, Targets, make_plan
-from xaibook.experiments.table import KEY, Row, as_table
-from xaibook.experiments.worker import Job, outcome_of, work
-from xaibook.metrics.metric import Outcome
+from xaibook.experiments.collector import Collector
+from xaibook.experiments.plan import Plan, Recipe, Targets, make_plan
+from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, Row, as_table
+from xaibook.experiments.worker import Job, Result, Worker
+from xaibook.metrics.case import Outcome
+from xaibook.models.devices import choose_device, hardware
+from xaibook.models.engine import Precision
 from xaibook.models.loading import load_model
-from xaibook.models.model import Model, borrowed, choose_device
-from xaibook.seeding import fingerprint
+from xaibook.models.model import Model, borrowed
 from xaibook.settings import checked
 
 
@@ -35,6 +37,9 @@ def audit(
     seed: int = 0,
     device: str = "auto",
     batch_size: int = 4,
+    precision: Precision = "fp32",
+    scheduler: str | None = None,
+    curves: bool = False,
     cache: bool = True,
     progress: bool = True,
 ) -> pd.DataFrame:
@@ -53,12 +58,21 @@ def audit(
             that maps to an object in the picture, whose map is then scored against that category alone.
         seed: With each sample's id, it fixes every random draw.
         device: Where models given by name run. A module runs where it is.
-        batch_size: The most inputs that go through a model at once. It does not change the scores.
+        batch_size: The most inputs that go through a model at once. It does not change the scores, and
+            it halves if memory runs out.
+        precision: "bf16" runs the models in mixed precision, which does change them and shows in `settings`.
+        scheduler: The address of a Dask scheduler, whose workers then run the models on their `device`.
+        curves: Add the columns `fractions` and `curve`, which hold deletion's and insertion's points.
         cache: Reuse and keep rows under `XAIBOOK_CACHE`.
         progress: Show a progress bar.
     """
-    plan = make_plan(models, methods, metrics, data, n, ids=ids, targets=targets, seed=seed)
-    return as_table(compute(plan, device=device, batch_size=batch_size, cache=cache, progress=progress).rows)
+    plan = make_plan(
+        models, methods, metrics, data, n, ids=ids, targets=targets, seed=seed, precision=precision
+    )
+    result = compute(
+        plan, device=device, batch_size=batch_size, scheduler=scheduler, cache=cache, progress=progress
+    )
+    return as_table(result.rows, COLUMNS + CURVE_COLUMNS * curves)
 
 
 @dataclass
@@ -70,80 +84,73 @@ class Computed:
     rows: list[Row] = field(default_factory=list)
     sample_fingerprints: dict[str, str] = field(default_factory=dict)
     weight_fingerprints: dict[str, str] = field(default_factory=dict)
+    hardware: set[str] = field(default_factory=set)
 
 
 def compute(
-    plan: Plan, *, device: str = "auto", batch_size: int = 4, cache: bool = True, progress: bool = True
+    plan: Plan,
+    *,
+    device: str = "auto",
+    batch_size: int = 4,
+    scheduler: str | None = None,
+    cache: bool = True,
+    progress: bool = True,
 ) -> Computed:
     checked("batch_size", batch_size, int)
-    choose_device(device)
     dataset = plan.load_data()
     ids = dataset.ids[: plan.n] if plan.ids is None else plan.ids
     order = {name: position for position, name in enumerate(dataset.ids)}
     if absent := set(ids) - order.keys():
         raise InputError(f"{dataset.name} has no sample {min(absent)!r}. Take ids from its `ids`.")
     result = Computed(len(dataset), {name: order[name] for name in ids})
-    for subject in plan.subjects:
-        try:
-            model = load_model(subject.source, device=device)
-        except WeightsUnavailable as error:
-            warnings.warn(f"{error} Its rows are marked unavailable.", stacklevel=3)
-            outcome = Outcome(math.nan, "unavailable", str(error))
-            result.rows += [row for name in ids for row in _rows_without_work(plan, subject, name, outcome)]
-            continue
-        weights = result.weight_fingerprints[subject.name] = model.fingerprint()
-        store = RowCache(weights) if cache and subject.cached else None
-        label = f"{subject.name} on {plan.dataset}"
-        with borrowed(model), tqdm(desc=label, total=len(ids), unit="image", disable=not progress) as bar:
-            for start in range(0, len(ids), batch_size):
-                names = ids[start : start + batch_size]
-                result.rows += _batch_rows(plan, subject, model, dataset, names, store, batch_size, result)
-                bar.update(len(names))
+
+    with _connect(scheduler, device, batch_size) as cluster:
+        for subject in plan.subjects:
+            collector = Collector(plan, subject, ids)
+            try:
+                model = load_model(subject.source, device="cpu" if cluster else device)
+            except WeightsUnavailable as error:
+                warnings.warn(f"{error} Its rows are marked unavailable.", stacklevel=3)
+                for name in ids:
+                    collector.give_up(name, Outcome(status="unavailable", detail=str(error)))
+            else:
+                # Hashing takes as long as a few passes, and nothing would read a bare module's hash.
+                weights = model.fingerprint() if subject.cached or cluster else ""
+                machine = cluster.hardware if cluster else hardware(model.place(torch.zeros(1)).device)
+                result.weight_fingerprints[subject.name] = weights
+                result.hardware.add(machine)
+                collector.store = RowCache(weights) if cache and subject.cached else None
+                batches = collector.batches(dataset, batch_size, f"{machine}, batches of {batch_size}")
+                if cluster:
+                    finished = cluster.work(plan.recipe, subject.source, weights, batches)
+                else:
+                    finished = _work_here(plan.recipe, model, batch_size, batches)
+                label = f"{subject.name} on {plan.dataset}"
+                with (
+                    closing(finished),
+                    tqdm(desc=label, total=len(ids), unit="image", disable=not progress) as bar,
+                ):
+                    collector.on_sample_done = bar.update
+                    for results in finished:
+                        collector.take(results)
+            result.rows += [row for rows in collector.rows.values() for row in rows]
+            result.sample_fingerprints |= collector.fingerprints
     return result
 
 
-def _rows_without_work(plan: Plan, subject: Subject, sample: str, outcome: Outcome) -> list[Row]:
-    filled = {"target": None, "seconds": 0.0, **outcome._asdict()}
-    return [plan.blank_row(subject, cell, sample) | filled for cell in plan.cells]
+def _work_here(
+    recipe: Recipe, model: Model, batch_size: int, batches: Iterable[list[Job]]
+) -> Generator[Iterable[Result], None, None]:
+    with borrowed(model):
+        yield from map(Worker(recipe, model, batch_size).work, batches)
 
 
-def _batch_rows(
-    plan: Plan,
-    subject: Subject,
-    model: Model,
-    dataset: Dataset,
-    names: Sequence[str],
-    store: RowCache | None,
-    batch_size: int,
-    result: Computed,
-) -> list[Row]:
-    """The rows of a few samples: from the cache where it has them, and otherwise computed and kept."""
-    started = time.perf_counter()
-    rows: dict[str, list[Row]] = {}
-    jobs: dict[str, Job] = {}
-    for name in names:
-        try:
-            sample = dataset.read(name)
-            content = result.sample_fingerprints[name] = sample.fingerprint()
-        except Exception as error:
-            rows[name] = _rows_without_work(plan, subject, name, outcome_of(error))
-            continue
-        rows[name] = [plan.blank_row(subject, cell, name) for cell in plan.cells]
-        for row in rows[name]:
-            row["key"] = row["version"] and fingerprint(content, row["version"], *(row[each] for each in KEY))
-            row.update(store.rows.get(row["key"], {}) if store else {})
-        if lacking := [index for index, row in enumerate(rows[name]) if "status" not in row]:
-            jobs[name] = Job(sample, lacking, {})
+def _connect(scheduler: str | None, device: str, batch_size: int) -> AbstractContextManager[Any]:
+    if scheduler is None:
+        choose_device(device)
+        return nullcontext()
+    if find_spec("distributed") is None:
+        raise XaibookError('A scheduler needs Dask. Run: pip install "dask[distributed]"')
+    from xaibook.experiments.cluster import connect
 
-    work(plan, model, list(jobs.values()), batch_size)
-    fresh = []
-    for name, job in jobs.items():
-        for index, outcome in job.outcomes.items():
-            rows[name][index].update(outcome._asdict(), target=job.target)
-            fresh.append(rows[name][index])
-    seconds = time.perf_counter() - started
-    for row in fresh:
-        row["seconds"] = seconds / len(fresh)
-    if store:
-        store.add(fresh)
-    return [row for name in names for row in rows[name]]
+    return connect(scheduler, device, batch_size)

@@ -16,6 +16,7 @@ from xaibook.explainers.catalog import METHODS
 from xaibook.explainers.method import Method, as_method
 from xaibook.metrics.catalog import METRICS
 from xaibook.metrics.metric import Metric, as_metric
+from xaibook.models.engine import Precision
 from xaibook.models.loading import ModelLike, check_name, load_model
 
 Targets = Literal["predicted", "label", "present"]
@@ -44,22 +45,30 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """What to do with each sample: all that a worker needs besides the model."""
+
+    cells: list[Cell]
+    targets: Targets
+    seed: int
+    precision: Precision
+
+
+@dataclass(frozen=True)
 class Plan:
     subjects: list[Subject]
-    cells: list[Cell]
+    recipe: Recipe
     dataset: str
     options: Mapping[str, Any]
     load_data: Callable[[], Dataset]
     n: int | None
     ids: list[str] | None
-    targets: Targets
-    seed: int
 
     def blank_row(self, subject: Subject, cell: Cell, sample: str) -> Row:
         return {
             "dataset": self.dataset,
             "model": subject.name,
-            "seed": self.seed,
+            "seed": self.recipe.seed,
             "method": cell.method.name,
             "metric": cell.metric.name,
             "settings": cell.settings,
@@ -78,7 +87,9 @@ def make_plan(
     ids: Sequence[str] | None = None,
     targets: Targets = "predicted",
     seed: int = 0,
+    precision: Precision = "fp32",
 ) -> Plan:
+    settings.checked("precision", precision, Precision)
     settings.checked("targets", targets, Targets)
     if n is not None:
         n = settings.checked("n", n, int)
@@ -90,13 +101,14 @@ def make_plan(
         Cell(
             method,
             metric,
-            encode_settings(targets, data=options, method=method.settings, metric=metric.settings),
+            encode_settings(targets, precision, data=options, method=method.settings, metric=metric.settings),
         )
         for method in _steps(methods, as_method, "method", METHODS)
         for metric in chosen_metrics
     ]
     chosen = None if ids is None else list(dict.fromkeys(ids))[:n]
-    return Plan(_subjects(models), cells, dataset, options, load_data, n, chosen, targets, int(seed))
+    recipe = Recipe(cells, targets, int(seed), precision)
+    return Plan(_subjects(models), recipe, dataset, options, load_data, n, chosen)
 
 
 def _is_pair(item: Any) -> bool:

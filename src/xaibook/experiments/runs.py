@@ -11,7 +11,7 @@ from xaibook.experiments import provenance
 from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.recording import Recording
-from xaibook.experiments.table import COLUMNS, KEY, Row, as_table
+from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points
 from xaibook.seeding import fingerprint
 
 
@@ -22,16 +22,20 @@ def _options(plan: Plan) -> str:
 class LiveRun:
     """Computes each plan, and keeps all that a recording of them needs."""
 
-    def __init__(self, device: str, batch_size: int) -> None:
-        self.device, self.batch_size = device, batch_size
+    def __init__(self, device: str, batch_size: int, scheduler: str | None = None) -> None:
+        self.device, self.batch_size, self.scheduler = device, batch_size, scheduler
+        self.hardware: set[str] = set()
+        self.precisions: set[str] = set()
         self.started = time.perf_counter()
         self.commit = provenance.commit()
         self.rows: dict[tuple[Any, ...], Row] = {}
         self.samples: dict[tuple[str, str, str], Row] = {}
         self.weights: dict[str, str] = {}
 
-    def table(self, plan: Plan) -> pd.DataFrame:
-        result = compute(plan, device=self.device, batch_size=self.batch_size)
+    def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
+        result = compute(plan, device=self.device, batch_size=self.batch_size, scheduler=self.scheduler)
+        self.hardware |= result.hardware
+        self.precisions.add(plan.recipe.precision)
         self.rows |= {tuple(row[column] for column in KEY): row for row in result.rows}
         self.weights |= result.weight_fingerprints
         for name, position in result.positions.items():
@@ -42,7 +46,7 @@ class LiveRun:
                 "available": result.available,
                 "fingerprint": result.sample_fingerprints.get(name, known),
             }
-        return as_table(result.rows)
+        return as_table(result.rows, COLUMNS + CURVE_COLUMNS * curves)
 
     def manifest(self) -> dict[str, Any]:
         data: dict[str, list[str]] = {}
@@ -52,7 +56,8 @@ class LiveRun:
             "commit": self.commit,
             "seeds": sorted({row["seed"] for row in self.rows.values()}),
             "libraries": provenance.libraries(),
-            "hardware": provenance.hardware(self.device),
+            "hardware": "; ".join(sorted(self.hardware)),
+            "precision": ", ".join(sorted(self.precisions)),
             "batch_size": self.batch_size,
             "weights": self.weights,
             "data": {
@@ -64,10 +69,12 @@ class LiveRun:
         }
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {
+        tables = {
             "scores": as_table(self.rows.values(), [*COLUMNS, "version"]),
             "samples": pd.DataFrame(self.samples.values()),
         }
+        points = curve_points(self.rows.values())
+        return tables if points.empty else tables | {"curves": points}
 
 
 class Replay:
@@ -78,27 +85,37 @@ class Replay:
         rows = recording.tables["scores"].to_dict("records")
         self.rows = {self._key(row): row for row in rows}
 
-    def table(self, plan: Plan) -> pd.DataFrame:
+    def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
         rows, ids = [], self._ids(plan)
         for subject in plan.subjects:
             for name in ids:
-                for cell in plan.cells:
+                for cell in plan.recipe.cells:
                     key = self._key(plan.blank_row(subject, cell, name))
                     # A module could hold any weights, whatever it is called.
                     if key not in self.rows or not isinstance(subject.source, str):
                         raise self._lacks(
                             f"{cell.metric.name} of {cell.method.name} for {subject.name} on sample {name} "
-                            f"of {plan.dataset} (seed {plan.seed}, settings {cell.settings}, "
+                            f"of {plan.dataset} (seed {plan.recipe.seed}, settings {cell.settings}, "
                             f"version {cell.version})"
                         )
                     rows.append(self.rows[key])
-        return as_table(rows)
+        return as_table(self._with_curves(rows) if curves else rows, COLUMNS + CURVE_COLUMNS * curves)
 
     def manifest(self) -> dict[str, Any]:
         return self.recording.manifest
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return self.recording.tables
+
+    def _with_curves(self, rows: list[Row]) -> list[Row]:
+        stored = self.recording.tables.get("curves", curve_points([]))
+        found = {
+            key: {"fractions": list(points["fraction"]), "curve": list(points["probability"])}
+            for key, points in stored.groupby(KEY)
+        }
+        return [
+            row | found.get(tuple(row[each] for each in KEY), dict.fromkeys(CURVE_COLUMNS)) for row in rows
+        ]
 
     def _ids(self, plan: Plan) -> list[str]:
         if plan.ids is not None:

@@ -11,6 +11,7 @@ from xaibook.errors import InputError
 # What identifies a row. Stored rows also have `version`: their method's and their metric's.
 KEY = ["dataset", "model", "seed", "method", "metric", "settings", "sample"]
 COLUMNS = [*KEY, "target", "value", "status", "detail"]
+CURVE_COLUMNS = ["fractions", "curve"]
 
 Row = dict[str, Any]
 
@@ -20,11 +21,23 @@ def as_table(rows: Iterable[Row], columns: Iterable[str] = COLUMNS) -> pd.DataFr
     return table.astype({"seed": "int64", "target": "Int64", "value": "float64"})
 
 
-def encode_settings(targets: str, **groups: Mapping[str, Any]) -> str:
+def curve_points(rows: Iterable[Row]) -> pd.DataFrame:
+    """The rows' curves as they are stored: one row for each point."""
+    points = [
+        [*(row[column] for column in KEY), fraction, value]
+        for row in rows
+        for fraction, value in zip(row["fractions"] or [], row["curve"] or [], strict=True)
+    ]
+    return pd.DataFrame(points, columns=[*KEY, "fraction", "probability"])
+
+
+def encode_settings(targets: str, precision: str, **groups: Mapping[str, Any]) -> str:
     """The `settings` column: JSON of what differs from the defaults, such as {"metric.region": "boxes"}."""
     flat = {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
     if targets != "predicted":
         flat["targets"] = targets
+    if precision != "fp32":
+        flat["precision"] = precision
     try:
         return json.dumps(flat, sort_keys=True)
     except TypeError as error:

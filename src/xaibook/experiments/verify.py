@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -61,7 +61,8 @@ def _datasets_on_hand(
     recording: Recording, findings: Findings
 ) -> Iterator[tuple[Dataset, pd.DataFrame, dict[str, str]]]:
     scores = recording.tables["scores"]
-    scores = scores[~scores["status"].isin(["unavailable", "failed"])]
+    # A time is not repeatable, and these statuses say nothing of the code.
+    scores = scores[~scores["status"].isin(["unavailable", "failed"]) & (scores["metric"] != "seconds")]
     options = scores["settings"].map(lambda text: json.dumps(decode_settings(text, "data"), sort_keys=True))
     for (name, text), samples in recording.tables["samples"].groupby(["dataset", "options"]):
         try:
@@ -102,7 +103,12 @@ def _recompute(
     model, seed, rule = rows[["model", "seed", "rule"]].iloc[0]
     ids = list(rows["sample"].unique())
     plan = make_plan(model, named("method"), named("metric"), dataset, ids=ids, targets=rule, seed=seed)
-    result = compute(plan, device=device, cache=False)
+    # Only the pairs that were recorded: a costly metric may have been run on some methods alone.
+    recorded = set(rows[["method", "metric", "settings"]].itertuples(index=False, name=None))
+    cells = [
+        each for each in plan.recipe.cells if (each.method.name, each.metric.name, each.settings) in recorded
+    ]
+    result = compute(replace(plan, recipe=replace(plan.recipe, cells=cells)), device=device, cache=False)
     if model not in result.weight_fingerprints:
         raise XaibookError(result.rows[0]["detail"])
     if result.weight_fingerprints[model] != recording.manifest["weights"].get(model):

@@ -1,119 +1,159 @@
 """The rows of one model on a few samples. Whatever goes wrong with a sample becomes that sample's status."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xaibook.datasets.sample import Sample
 from xaibook.errors import NotApplicable, describe
-from xaibook.experiments.plan import Cell, Plan, Targets
+from xaibook.experiments.plan import Recipe
 from xaibook.explainers.batch import Batch
-from xaibook.explainers.inputs import check_classes, checked_images
+from xaibook.explainers.inputs import checked_images
 from xaibook.explainers.method import Method
-from xaibook.metrics.case import Case, Unscored
-from xaibook.metrics.metric import Metric, Outcome
+from xaibook.metrics.case import Case, Outcome, Unscored
 from xaibook.metrics.score import checked_mask
+from xaibook.models.devices import BatchLimit
+from xaibook.models.engine import Engine, make_engine
 from xaibook.models.model import Model
 
 
 @dataclass
 class Job:
-    """A sample, the cells that it still lacks (by their index in the plan), and what has been found."""
+    """A sample, and the cells that it still lacks, by their index in the recipe."""
 
     sample: Sample
     cells: list[int]
-    outcomes: dict[int, Outcome]
-    target: int | None = None
-
-    def pending(self) -> list[int]:
-        return [index for index in self.cells if index not in self.outcomes]
 
 
-def outcome_of(error: Exception) -> Outcome:
+class Result(NamedTuple):
+    sample: str
+    cell: int
+    target: int | None
+    outcome: Outcome
+
+
+def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, Unscored):
-        return Outcome(math.nan, error.status, str(error))
+        return Outcome(status=error.status, detail=str(error))
     return Outcome(
-        math.nan, "not_applicable" if isinstance(error, NotApplicable) else "failed", describe(error)
+        status="not_applicable" if isinstance(error, NotApplicable) else "failed", detail=describe(error)
     )
 
 
-def work(plan: Plan, model: Model, jobs: Sequence[Job], batch_size: int) -> None:
-    """Fill in each job's target and outcomes. Each map is computed once, for all of its metrics."""
-    groups: dict[tuple[object, ...], list[tuple[Job, Case]]] = {}
-    for job in jobs:
+class Worker:
+    """Follows a recipe with one borrowed model, in this process."""
+
+    def __init__(self, recipe: Recipe, model: Model, batch_size: int) -> None:
+        self.recipe, self.model, self.limit = recipe, model, BatchLimit(batch_size)
+        self.engine: Engine | None = None
+
+    def work(self, jobs: Sequence[Job]) -> Iterator[Result]:
+        """Yield each result as it is made. A map is computed once, for all of its metrics."""
+        groups: dict[tuple[object, ...], list[Job]] = {}
+        for job in jobs:
+            try:
+                checked_images(job.sample.image[None], self.model)
+                self._candidates(job.sample)
+            except Exception as error:
+                yield from self._settle(job, list(job.cells), None, outcome_of(error))
+            else:
+                groups.setdefault(tuple(job.sample.image.shape), []).append(job)
+        for group in groups.values():
+            yield from self._work_in_parts(group, alone=False)
+
+    def _work_in_parts(self, jobs: list[Job], *, alone: bool) -> Iterator[Result]:
+        """After a lack of memory go on in smaller batches, and after any other error one sample at a time."""
+        while pending := [job for job in jobs if job.cells]:
+            part = pending[: 1 if alone else self.limit.size]
+            try:
+                yield from self._work_together(part)
+            except Exception as error:
+                if self.limit.lowered_by(error):
+                    continue
+                if len(part) == 1:
+                    yield from self._settle(part[0], list(part[0].cells), None, outcome_of(error))
+                alone = True
+
+    def _work_together(self, jobs: list[Job]) -> Iterator[Result]:
+        images = self.model.place(torch.stack([job.sample.image for job in jobs]))
+        self.engine = self.engine or make_engine(self.model, images, self.recipe.precision)
+        candidates = [self._candidates(job.sample) for job in jobs]
+        ids = [str(job.sample.id) for job in jobs]
+        batch = Batch(self.engine, images, candidates, ids, self.recipe.seed, self.limit)
+
+        # No map is made for a sample that none of its metrics could score.
+        unscored = [self._unannotated(job, batch) for job in jobs]
+        methods = {id(cell.method): cell.method for cell in self.recipe.cells}.values()
+        wanted = {
+            id(method): [[i for i in job.cells if self.recipe.cells[i].method is method and i not in lacks]
+                         for job, lacks in zip(jobs, unscored, strict=True)]
+            for method in methods
+        }  # fmt: skip
+        together = [each for each in methods if not each.costly and all(wanted[id(each)])]
+        maps = {id(method): self._maps(method, batch) for method in together}
+        for index, job in enumerate(jobs):
+            target = batch.targets[index]
+            case = self._case(job.sample, batch.single(index), target)
+            for cell, outcome in unscored[index].items():
+                yield from self._settle(job, [cell], target, outcome)
+            for method in methods:
+                if cells := wanted[id(method)][index]:
+                    found = (
+                        maps[id(method)][index] if id(method) in maps else self._maps(method, case.sample)[0]
+                    )
+                    for cell in cells:
+                        yield from self._settle(job, [cell], target, self._score(cell, case, found))
+
+    def _candidates(self, sample: Sample) -> list[int] | None:
+        if self.recipe.targets == "predicted":
+            return None
+        if self.recipe.targets == "label":
+            if sample.label is None:
+                raise Unscored("no_annotation", "the sample has no label")
+            return [int(sample.label)]
+        if not sample.present_classes():
+            raise Unscored("no_annotation", "no class maps to an object in the picture")
+        return sample.present_classes()
+
+    def _case(self, sample: Sample, batch: Batch, target: int | None = None) -> Case:
+        """The sample's annotations, with a blank map. Until the target is known, those of all categories."""
+        if self.recipe.targets == "present" and target is not None:
+            sample = sample.about(target)
+        shape = sample.image.shape[-2:]
+        masks = checked_mask(sample.mask, "masks", shape), checked_mask(sample.ignore, "ignore", shape)
+        return Case(torch.zeros(shape), *masks, sample.boxes, batch)
+
+    def _unannotated(self, job: Job, batch: Batch) -> dict[int, Outcome]:
+        case, cells = self._case(job.sample, batch), self.recipe.cells
+        metrics = {id(cells[index].metric): cells[index].metric for index in job.cells}
+        outcomes = {key: metric.unannotated(case) for key, metric in metrics.items()}
+        return {index: found for index in job.cells if (found := outcomes[id(cells[index].metric)])}
+
+    def _maps(self, method: Method, batch: Batch) -> Sequence[Tensor | Outcome]:
+        """An error in a batch of several goes up, since one sample must not take its mates with it."""
         try:
-            case = _prepare(plan, model, job)
+            return list(self.limit.attempt(lambda: method(batch)) if len(batch.ids) == 1 else method(batch))
         except Exception as error:
-            job.outcomes |= dict.fromkeys(job.cells, outcome_of(error))
-            continue
-        # Samples that need the same work go through the model together.
-        groups.setdefault((job.sample.image.shape, *job.pending()), []).append((job, case))
+            if len(batch.ids) > 1 and not isinstance(error, NotApplicable):
+                raise
+            return [outcome_of(error)] * len(batch.ids)
 
-    for group in groups.values():
-        cases = [case for _, case in group]
-        images = model.place(torch.stack([job.sample.image for job, _ in group]))
-        targets = torch.tensor([case.target for case in cases], device=images.device)
-        batch = Batch(model, images, targets, [case.id for case in cases], plan.seed, batch_size)
-        for method, cells in _by_method(plan.cells, group[0][0].pending()):
-            for (job, case), found in zip(group, _maps(method, batch), strict=True):
-                for index in cells:
-                    job.outcomes[index] = _score(plan.cells[index].metric, case, found)
+    def _score(self, index: int, case: Case, found: Tensor | Outcome) -> Outcome:
+        if isinstance(found, Outcome):
+            return found
+        cell = self.recipe.cells[index]
+        try:
+            return self.limit.attempt(
+                lambda: cell.metric(replace(case, map=found.double(), method=cell.method))
+            )
+        except Exception as error:
+            return outcome_of(error)
 
-
-def _prepare(plan: Plan, model: Model, job: Job) -> Case:
-    """Choose the target, and settle the cells that no map could score."""
-    image = model.place(checked_images(job.sample.image[None], model))
-    job.target = _choose_target(model, image, job.sample, plan.targets)
-    sample = job.sample.about(job.target) if plan.targets == "present" else job.sample
-    shape = image.shape[-2:]
-    mask, ignore = checked_mask(sample.mask, "masks", shape), checked_mask(sample.ignore, "ignore", shape)
-    case = Case(
-        torch.zeros(shape), mask, ignore, sample.boxes, model, image[0], job.target, str(sample.id), plan.seed
-    )
-    for index in job.cells:
-        if outcome := plan.cells[index].metric.unannotated(case):
-            job.outcomes[index] = outcome
-    return case
-
-
-def _choose_target(model: Model, image: Tensor, sample: Sample, rule: Targets) -> int:
-    if rule == "predicted":
-        return int(model(image).argmax())
-    if rule == "label":
-        candidates, lacking = [] if sample.label is None else [int(sample.label)], "the sample has no label"
-    else:
-        candidates, lacking = sample.present_classes(), "no class maps to an object in the picture"
-    if not candidates:
-        raise Unscored("no_annotation", lacking)
-    logits = model(image)
-    check_classes(torch.tensor(candidates), logits)
-    return candidates[int(logits[0, candidates].argmax())]
-
-
-def _by_method(cells: Sequence[Cell], pending: Sequence[int]) -> list[tuple[Method, list[int]]]:
-    groups: dict[int, tuple[Method, list[int]]] = {}
-    for index in pending:
-        groups.setdefault(id(cells[index].method), (cells[index].method, []))[1].append(index)
-    return list(groups.values())
-
-
-def _maps(method: Method, batch: Batch) -> list[Tensor | Outcome]:
-    try:
-        return list(method(batch))
-    except Exception as error:
-        if len(batch.images) == 1 or isinstance(error, NotApplicable):
-            return [outcome_of(error)] * len(batch.images)
-    # One sample may be the cause, and must not take its batch mates with it.
-    return [found for alone in batch.singles() for found in _maps(method, alone)]
-
-
-def _score(metric: Metric, case: Case, found: Tensor | Outcome) -> Outcome:
-    if isinstance(found, Outcome):
-        return found
-    try:
-        return metric(replace(case, map=found.double()))
-    except Exception as error:
-        return outcome_of(error)
+    @staticmethod
+    def _settle(job: Job, cells: list[int], target: int | None, outcome: Outcome) -> Iterator[Result]:
+        for cell in cells:
+            job.cells.remove(cell)
+            yield Result(str(job.sample.id), cell, target, outcome)

@@ -16,9 +16,9 @@ def rollout(batch: Batch) -> Tensor:
     vit = class_token_vit(batch.model)
     with recording_attention(vit) as matrices, torch.no_grad():
         batch.model(batch.images)
-    row = torch.zeros_like(matrices[0][:, 0, :1])
+    row = torch.zeros_like(matrices[0][:, 0, :1], dtype=batch.images.dtype)
     row[..., 0] = 1
     for attention in reversed(matrices):
-        row = (row @ attention.mean(1) + row) / 2
+        row = (row @ attention.to(row).mean(1) + row) / 2
     patches = row[:, 0, vit.num_prefix_tokens :]
     return batch.upsampled(patches.unflatten(1, token_grid(vit, batch.images)))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from xaibook.errors import InputError
 from xaibook.explainers.batch import Batch
 from xaibook.models.anatomy import Layout, Readout, cam_readout
+from xaibook.models.model import Model
 
 
 def grad_cam(batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None) -> Tensor:
@@ -33,21 +34,24 @@ def weighted_cam(
     variant: type, batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None
 ) -> Tensor:
     """The map of any of grad-cam's classes, with its ReLU and without that library's rescaling."""
+    # Tuning keeps the output of the usual layer, but not of every other, and some variants rerun the model.
+    usual = layer is None and variant in (GradCAM, GradCAMPlusPlus)
+    model = batch.model if usual else batch.engine.original
     readout = batch.shared(
-        ("readout", layer, layout), lambda: cam_readout(batch.model, batch.images, layer, layout)
+        ("readout", model, layer, layout), lambda: cam_readout(model, batch.images, layer, layout)
     )
-    features, gradients = batch.shared(readout, lambda: _features_and_gradients(batch, readout))
-    cam = variant(batch.model, [readout.module], reshape_transform=readout.as_grid)
+    features, gradients = batch.shared(readout, lambda: _features_and_gradients(batch, model, readout))
+    cam = variant(model, [readout.module], reshape_transform=readout.as_grid)
     cam.activations_and_grads.release()  # its own hooks, which the shared pass makes needless
     grids = []
-    for index, target in enumerate(batch.targets.tolist()):
+    for index, target in enumerate(batch.targets):
         one = slice(index, index + 1)
         inputs = batch.images[one], readout.module, [ClassifierOutputTarget(target)]
         grids.append(cam.get_cam_image(*inputs, features[one].copy(), gradients[one].copy(), False))
     return batch.upsampled(torch.from_numpy(np.concatenate(grids)).relu())
 
 
-def _features_and_gradients(batch: Batch, readout: Readout) -> tuple[np.ndarray, np.ndarray]:
+def _features_and_gradients(batch: Batch, model: Model, readout: Readout) -> tuple[np.ndarray, np.ndarray]:
     outputs: list[Tensor] = []
 
     def start_graph(module: nn.Module, inputs: Any, output: Any) -> Tensor:
@@ -58,13 +62,14 @@ def _features_and_gradients(batch: Batch, readout: Readout) -> tuple[np.ndarray,
         return outputs[-1].clone()
 
     with readout.module.register_forward_hook(start_graph):
-        score = batch.model(batch.images).gather(1, batch.targets[:, None]).sum()
+        logits = model(batch.images)
+    score = batch.explained(logits, model)
     reached = outputs and score.requires_grad
     gradient = torch.autograd.grad(score, outputs[-1], allow_unused=True)[0] if reached else None
     if gradient is None or (gradient.any() and not readout.as_grid(gradient).any()):
         raise InputError(
             f"No gradient reaches the image positions of layer {readout.name!r}: they are cut off from the "
-            f"output. Use layer={cam_readout(batch.model, batch.images).name!r}."
+            f"output. Use layer={cam_readout(model, batch.images).name!r}."
         )
     features, gradients = (readout.as_grid(each.detach()) for each in (outputs[-1], gradient))
     return features.float().cpu().numpy(), gradients.float().cpu().numpy()

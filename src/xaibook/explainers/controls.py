@@ -5,11 +5,13 @@ from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
 from xaibook.explainers.batch import Batch
+from xaibook.seeding import derive_seed
 
 
 def random(batch: Batch) -> Tensor:
     r"""An independent :math:`U(0, 1)` draw for each pixel."""
-    return batch.each("random", lambda image, _: torch.rand(1, *image.shape[-2:]))
+    draws = [torch.Generator().manual_seed(derive_seed(batch.seed, name, "random")) for name in batch.ids]
+    return torch.stack([torch.rand(batch.images.shape[-2:], generator=each) for each in draws])
 
 
 def centre(batch: Batch) -> Tensor:

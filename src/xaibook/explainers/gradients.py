@@ -5,16 +5,14 @@ from torch import Tensor
 
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.fills import Fill, filled
-from xaibook.models.model import Model
-
-
-def input_gradients(model: Model, images: Tensor, targets: Tensor) -> Tensor:
-    images = images.detach().requires_grad_()
-    return torch.autograd.grad(model(images).gather(1, targets[:, None]).sum(), images)[0]
 
 
 def _gradients(batch: Batch) -> Tensor:
-    return batch.shared("gradients", lambda: input_gradients(batch.model, batch.images, batch.targets))
+    def compute() -> Tensor:
+        images = batch.images.detach().requires_grad_()
+        return torch.autograd.grad(batch.explained(batch.model(images), batch.model), images)[0]
+
+    return batch.shared("gradients", compute)
 
 
 def _noisy_gradients(batch: Batch, samples: int, noise: float) -> Tensor:
@@ -24,13 +22,12 @@ def _noisy_gradients(batch: Batch, samples: int, noise: float) -> Tensor:
         # Drawn on the CPU, so that the device does not change the draws.
         draws = torch.randn(samples, *image.shape[1:]).to(image)
         copies = image + draws * noise * batch.model.std.to(image)
+        parts = [part.requires_grad_() for part in copies.split(batch.batch_size)]
         gradients = torch.cat(
-            [
-                input_gradients(batch.model, part, batch.targets.new_full((len(part),), target))
-                for part in copies.split(batch.batch_size)
-            ]
+            [torch.autograd.grad(batch.model(each)[:, target].sum(), each)[0] for each in parts]
         )
-        per_colour = [gradients.mean(0), gradients.abs().mean(0), gradients.var(0, correction=0)]
+        mean = gradients.mean(0)
+        per_colour = [mean, gradients.abs().mean(0), (gradients - mean).square().mean(0)]
         return torch.stack(per_colour).sum(1)[None]
 
     return batch.shared(("noisy gradients", samples, noise), lambda: batch.each("noise", moments))

@@ -1,5 +1,6 @@
 """Images and targets as callers give them, checked before any model runs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from xaibook.errors import InputError
 from xaibook.models.model import Model
+from xaibook.seeding import fingerprint
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -37,8 +39,10 @@ def checked_images(images: Any, model: Model) -> Tensor:
     return images
 
 
-def checked_targets(targets: Any, count: int) -> Tensor:
-    """One class for each image. A single number, not in a list, serves them all."""
+def checked_targets(targets: Any, count: int) -> list[list[int] | None]:
+    """The candidate classes of each image. A single number, not in a list, serves them all."""
+    if targets is None:
+        return [None] * count
     targets = as_tensor(targets, "targets")
     if targets.is_floating_point() or targets.dtype == torch.bool:
         raise InputError(f"targets must be class indices, which are whole numbers, not {targets.dtype}.")
@@ -46,13 +50,10 @@ def checked_targets(targets: Any, count: int) -> Tensor:
         targets = targets.expand(count)
     if targets.shape != (count,):
         raise InputError(f"There are {count} images but {targets.numel()} targets. Give one for each image.")
-    return targets.long()
+    return [[target] for target in targets.tolist()]
 
 
-def check_classes(targets: Tensor, logits: Tensor) -> None:
-    classes = logits.shape[1]
-    for target in targets.tolist():
-        if not 0 <= target < classes:
-            raise InputError(
-                f"Target {target} is not among the model's {classes} classes, 0 to {classes - 1}."
-            )
+def checked_ids(ids: Sequence[str] | None, images: Tensor) -> list[str]:
+    if ids is not None and len(ids) != len(images):
+        raise InputError(f"There are {len(images)} images but {len(ids)} ids. Give one for each image.")
+    return [fingerprint(image) for image in images] if ids is None else [str(name) for name in ids]

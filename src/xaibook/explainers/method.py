@@ -20,6 +20,7 @@ class Method:
     function: Callable[..., Any]
     settings: Mapping[str, Any]
     version: str | None  # None for a function with no given name, which is never cached
+    costly: bool = True  # needs many passes for one map, so nothing is gained by batching its images
 
     def __call__(self, batch: Batch) -> Tensor:
         """The batch's maps, as (N, H, W) on the CPU."""
@@ -38,9 +39,10 @@ def as_method(method: str | Callable[..., Any], given: Mapping[str, Any], name: 
     if isinstance(method, str):
         if method not in METHODS:
             raise unknown("method", method, METHODS)
-        function = settings.resolve("explainers", METHODS[method].function)
+        entry = METHODS[method]
+        function = settings.resolve("explainers", entry.function)
         return Method(
-            method, function, settings.changed(method, function, given), str(METHODS[method].version)
+            method, function, settings.changed(method, function, given), str(entry.version), entry.costly
         )
     if not callable(method):
         raise InputError(f"A method is a name, a function, or a class of Captum or grad-cam, not {method!r}.")
@@ -57,10 +59,11 @@ def _adapted(method: Any) -> Callable[..., Tensor]:
         return partial(settings.resolve("explainers", "cams.weighted_cam"), method)
 
     def call(batch: Batch, image: Tensor, target: int, **options: Any) -> Tensor:
+        model = batch.engine.original
         image = image.clone().requires_grad_(isinstance(method, type))
         if isinstance(method, type):
-            return method(batch.model).attribute(image, target=target, **options)
-        return torch.as_tensor(method(batch.model, image, batch.targets.new_tensor([target]), **options))
+            return method(model).attribute(image, target=target, **options)
+        return torch.as_tensor(method(model, image, torch.tensor([target], device=image.device), **options))
 
     # One image at a time, so that foreign code cannot make a map depend on its batch mates.
     return lambda batch, **options: batch.each("plug-in", partial(call, batch, **options))

@@ -24,7 +24,7 @@ def occlusion(batch: Batch, *, window: int = 15, stride: int = 8, fill: Fill = "
     shape = (channels, min(window, height), min(window, width))
 
     def attribute(image: Tensor, target: int) -> Tensor:
-        return Occlusion(batch.model).attribute(
+        return Occlusion(batch.engine.precise).attribute(
             image,
             sliding_window_shapes=shape,
             strides=(channels, stride, stride),
@@ -74,7 +74,7 @@ def lime(batch: Batch, *, samples: int = 100, cell: int = 16, fill: Fill = "mean
     cells = (rows[:, None] * math.ceil(width / cell) + columns)[None, None].to(batch.images.device)
 
     def attribute(image: Tensor, target: int) -> Tensor:
-        return Lime(batch.model).attribute(
+        return Lime(batch.engine.precise).attribute(
             image,
             baselines=filled(batch.model, image, fill),
             target=target,

@@ -1,10 +1,13 @@
 """What every metric is handed: one map with what is known of its sample, and never its batch mates."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from xaibook.models.model import Model
+from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Method
 
 
 class Unscored(Exception):
@@ -15,14 +18,19 @@ class Unscored(Exception):
         self.status = status
 
 
+class Outcome(NamedTuple):
+    value: float = math.nan
+    status: str = "ok"
+    detail: str = ""
+    fractions: list[float] | None = None  # where `value` is the area under a curve, that curve's x and y
+    curve: list[float] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     map: Tensor  # (H, W), in double precision on the CPU
-    mask: Tensor | None = None
-    ignore: Tensor | None = None
-    boxes: Tensor | None = None
-    model: Model | None = None
-    image: Tensor | None = None
-    target: int | None = None
-    id: str = ""
-    seed: int = 0
+    mask: Tensor | None
+    ignore: Tensor | None
+    boxes: Tensor | None
+    sample: Batch  # a batch of one, which all of this sample's maps share
+    method: Method | None = None

@@ -1,5 +1,6 @@
 """The metrics by name. No torch here, so that reports and the command line can read it at once."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,5 +21,19 @@ METRICS = {
         "localisation.pointing_game", "Pointing game", "localisation", "higher", (0, 1), is_hit_rate=True
     ),
     "ebpg": MetricEntry("localisation.ebpg", "EBPG", "localisation", "higher", (0, 1)),
+    "deletion": MetricEntry("faithfulness.deletion", "Deletion area", "faithfulness", "lower", (0, 1)),
+    "insertion": MetricEntry("faithfulness.insertion", "Insertion area", "faithfulness", "higher", (0, 1)),
+    "lif_mif": MetricEntry("faithfulness.lif_mif", "LIF − MIF", "faithfulness", "higher", (-1, 1)),
+    "faithfulness_correlation": MetricEntry(
+        "faithfulness.faithfulness_correlation", "Faithfulness Correlation", "faithfulness", "higher", (-1, 1)
+    ),
+    "faithfulness_estimate": MetricEntry(
+        "faithfulness.faithfulness_estimate", "Faithfulness Estimate", "faithfulness", "higher", (-1, 1)
+    ),
+    "max_sensitivity": MetricEntry(
+        "robustness.max_sensitivity", "Max-Sensitivity", "robustness", "lower", (0, math.inf)
+    ),
+    "stability": MetricEntry("robustness.stability", "Stability", "robustness", "higher", (-1, 1)),
+    "seconds": MetricEntry("cost.seconds", "Seconds for one map", "cost", "lower", (0, math.inf)),
     "sparseness": MetricEntry("complexity.sparseness", "Sparseness", "complexity", "higher", (0, 1)),
 }

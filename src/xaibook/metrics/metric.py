@@ -1,58 +1,61 @@
 """A metric with its settings, and the checks that give each sample its status."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from xaibook import settings
 from xaibook.errors import InputError, unknown
-from xaibook.metrics.case import Case, Unscored
+from xaibook.metrics.case import Case, Outcome, Unscored
 from xaibook.metrics.catalog import METRICS
 from xaibook.metrics.localisation import region_of
-from xaibook.seeding import derive_seed, global_seed
+from xaibook.metrics.plugins import call_plugin, is_quantus, needs_of
 
-
-class Outcome(NamedTuple):
-    value: float
-    status: str
-    detail: str = ""
+_NEEDS = {
+    "localisation": {"masks"},
+    "complexity": set(),
+    "faithfulness": {"model", "images"},
+    "robustness": {"model", "images", "method"},
+    "cost": {"model", "images", "method"},
+}
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    function: Callable[..., float]
+    function: Callable[..., float | Outcome]
     settings: Mapping[str, Any]
     version: str | None  # None for a function with no given name, which is never cached
-    needs_region: bool = False
+    needs: frozenset[str]  # what it takes besides the map
 
     def unannotated(self, case: Case) -> Outcome | None:
         """The outcome, if the sample lacks what this metric needs whatever its map is."""
         try:
-            if self.needs_region:
+            if "masks" in self.needs:
                 region_of(case, self.settings.get("region", "auto"))
         except Unscored as reason:
-            return Outcome(math.nan, reason.status, str(reason))
+            return Outcome(status=reason.status, detail=str(reason))
         return None
 
     def __call__(self, case: Case) -> Outcome:
         if outcome := self.unannotated(case):
             return outcome
-        if not case.map.isfinite().all():
-            return Outcome(math.nan, "degenerate", "the map has a value that is not finite")
-        if case.map.min() == case.map.max():
-            return Outcome(math.nan, "degenerate", "the map is constant")
+        least, most = case.map.min().item(), case.map.max().item()  # both are NaN if any value is
+        if not (math.isfinite(least) and math.isfinite(most)):
+            return Outcome(status="degenerate", detail="the map has a value that is not finite")
+        if least == most:
+            return Outcome(status="degenerate", detail="the map is constant")
         try:
-            value = self.function(case, **self.settings)
+            found = self.function(case, **self.settings)
         except Unscored as reason:
-            return Outcome(math.nan, reason.status, str(reason))
+            return Outcome(status=reason.status, detail=str(reason))
+        outcome = found if isinstance(found, Outcome) else Outcome(found)
         return (
-            Outcome(value, "ok") if math.isfinite(value) else Outcome(math.nan, "failed", f"it gave {value}")
+            outcome
+            if math.isfinite(outcome.value)
+            else Outcome(status="failed", detail=f"it gave {outcome.value}")
         )
 
 
@@ -63,29 +66,15 @@ def as_metric(metric: str | Callable[..., Any], given: Mapping[str, Any], name: 
         entry = METRICS[metric]
         function = settings.resolve("metrics", entry.function)
         changed = settings.changed(metric, function, given)
-        return Metric(metric, function, changed, str(entry.version), entry.family == "localisation")
+        return Metric(metric, function, changed, str(entry.version), frozenset(_NEEDS[entry.family]))
     if not callable(metric):
-        raise InputError(f"A metric is a name or a function, not {metric!r}.")
+        raise InputError(f"A metric is a name, a function or one of Quantus's, not {metric!r}.")
+    if given and is_quantus(metric) and not isinstance(metric, type):
+        raise InputError("This Quantus metric already has its settings. To give others, pass its class.")
     return Metric(
         name or getattr(metric, "__name__", type(metric).__name__),
-        partial(_call_function, metric),
+        partial(call_plugin, metric),
         dict(given),
         settings.source_version(metric) if name else None,
-        needs_region="masks" in inspect.signature(metric).parameters,
+        needs_of(metric),
     )
-
-
-def _call_function(function: Callable[..., Any], case: Case, /, **options: Any) -> float:
-    """Call a reader's metric on a batch of one, with the inputs that its signature names."""
-    offers: dict[str, Callable[[], Any]] = {
-        "masks": lambda: region_of(case)[None],
-        "model": lambda: case.model,
-        "images": lambda: None if case.image is None else case.image[None].clone(),
-        "targets": lambda: None if case.target is None else torch.tensor([case.target]),
-    }
-    inputs = {name: offers[name]() for name in inspect.signature(function).parameters if name in offers}
-    with global_seed(derive_seed(case.seed, case.id, "plug-in metric")):
-        value = torch.as_tensor(function(case.map[None].clone(), **inputs, **options), dtype=torch.float64)
-    if value.numel() != 1:
-        raise InputError(f"A metric must return one number for each map, not shape {tuple(value.shape)}.")
-    return value.item()

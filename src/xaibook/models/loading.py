@@ -10,7 +10,8 @@ from torch import nn
 
 from xaibook.errors import InputError, WeightsUnavailable, describe, unknown
 from xaibook.models import checkpoints, google_vit
-from xaibook.models.model import Model, choose_device
+from xaibook.models.devices import choose_device
+from xaibook.models.model import Model
 
 ModelLike = str | os.PathLike[str] | nn.Module
 
@@ -30,7 +31,7 @@ def load_model(
             a checkpoint with timm's config.json beside it; or any module, which is taken as it is.
         pretrained: False gives a named model random weights.
         weights: A safetensors file or state dict for a named model. It may have another number of classes.
-        device: Where a named model goes: "auto", "cpu", "cuda" and so on. A module stays where it is.
+        device: Where a named model goes: "auto", "cpu", "cuda" or "mps". A module stays where it is.
     """
     if isinstance(model, nn.Module):
         if weights is not None:

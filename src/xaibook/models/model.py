@@ -1,7 +1,7 @@
 """A classifier as the rest of the package sees it: images in [0, 1] in, logits out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 
 import torch
@@ -28,17 +28,24 @@ class Model(nn.Module):
         self.network = network
         self.name = name
         self.training = network.training
+        # Set only on the engine's copies.
+        self.channels_last = False
+        self.autocast: torch.dtype | None = None
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         # Always a new tensor, so a network that works in place cannot alter the caller's images.
-        output = self.network((images - self.mean.to(images)) / self.std.to(images))
+        inputs = (images - self.mean.to(images)) / self.std.to(images)
+        if self.channels_last:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        with torch.autocast(images.device.type, self.autocast) if self.autocast else nullcontext():
+            output = self.network(inputs)
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim != 2:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
             raise InputError(f"The model must return logits as (N, classes), not {found}. Wrap it to do so.")
-        return logits
+        return logits.float() if self.autocast else logits
 
     def place(self, images: Tensor) -> Tensor:
         """A copy of `images` on the network's device and in its precision."""
@@ -59,7 +66,10 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     """Use `model` frozen and in evaluation mode, with autograd on, then give it back as it was."""
     modes = [(module, module.training) for module in model.modules()]
     weights = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    precision = convolutions.fp32_precision
     try:
+        convolutions.fp32_precision = "ieee"  # by default a GPU convolves in TF32, which has 10 bits
         model.eval()
         for weight, _, _ in weights:
             weight.requires_grad_(False)
@@ -67,17 +77,9 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         with torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
+        convolutions.fp32_precision = precision
         for module, training in modes:
             module.training = training
         for weight, requires_grad, grad in weights:
             weight.requires_grad_(requires_grad)
             weight.grad = grad
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"This machine has no device {name!r}. Use auto or cpu.") from error

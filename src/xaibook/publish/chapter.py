@@ -44,13 +44,15 @@ class Chapter:
         if self.mode == "replay":
             self._run = Replay(read_recording(paths.results_dir() / name), self.command())
         else:
-            self._run = LiveRun(chosen.device, chosen.batch_size)
+            self._run = LiveRun(chosen.device, chosen.batch_size, chosen.scheduler)
 
     def audit(
         self, models: Any, methods: Any, metrics: Any, data: Any, n: int | None = None, **options: Any
     ) -> pd.DataFrame:
-        """As `xaibook.audit`, with its `ids`, `targets` and `seed`. Replay mode looks the rows up."""
-        return self._run.table(make_plan(models, methods, metrics, data, n, **options))
+        """As `xaibook.audit`, with its `ids`, `targets`, `seed` and `curves`. A replay looks the rows up."""
+        curves = options.pop("curves", False)
+        options = {"precision": self._chosen.precision} | options
+        return self._run.table(make_plan(models, methods, metrics, data, n, **options), curves)
 
     def command(self, **changes: Any) -> str:
         """The command that computes this run, with any further parameters changed."""

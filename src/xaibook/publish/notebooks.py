@@ -14,7 +14,7 @@ from traitlets.config import Config
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError, unknown
-from xaibook.publish.parameters import Parameters, Profiles, resolve
+from xaibook.publish.parameters import HOW_TO_RUN, Parameters, Profiles, resolve
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,7 @@ class Notebook:
         """Run every cell, in the current folder, and write the executed notebook to `output`."""
         import papermill  # slow to import, and `xaibook list` has no need of it
 
-        how = {
-            name: getattr(parameters, name)
-            for name in ("profile", "mode", "device", "batch_size", "results_dir")
-        }
+        how = {name: getattr(parameters, name) for name in HOW_TO_RUN}
         output.parent.mkdir(parents=True, exist_ok=True)
         logging.getLogger("papermill").setLevel(logging.ERROR)
         failure = f"The chapter {self.name} stopped"

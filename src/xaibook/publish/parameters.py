@@ -10,12 +10,14 @@ from xaibook.errors import InputError, unknown
 
 Profiles = Mapping[str, Mapping[str, Any]]
 
-# Parameters of every chapter. They say how to run it, and change no result.
+# Parameters of every chapter. They say how to run it, and only precision changes a result.
 HOW_TO_RUN: dict[str, Any] = {
     "profile": "book",
     "mode": None,
     "device": "auto",
     "batch_size": 4,
+    "precision": "fp32",
+    "scheduler": None,
     "results_dir": None,
 }
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -27,6 +29,8 @@ class Parameters:
     mode: str
     device: str
     batch_size: int
+    precision: str
+    scheduler: str | None
     results_dir: str | None
     values: dict[str, Any]  # the experiment's own, from the profile unless changed
     changes: dict[str, Any]
@@ -34,6 +38,7 @@ class Parameters:
     def command(self, chapter: str, **more: Any) -> str:
         """The command that computes the chapter at these parameters."""
         words = ["xaibook", "run", chapter] + (["--profile", self.profile] if self.profile != "book" else [])
+        words += ["--precision", self.precision] if self.precision != "fp32" else []
         for name, value in (self.changes | more).items():
             words += ["-p", name, as_text(value)]
         return shlex.join(words)
@@ -51,12 +56,27 @@ def resolve(profiles: Profiles, given: Mapping[str, Any]) -> Parameters:
     defaults = {**profiles["book"], **profiles[profile]}
     values = {name: _like(default, name, given.get(name, default)) for name, default in defaults.items()}
     changes = {name: value for name, value in values.items() if value != defaults[name]}
-    mode = given["mode"] or ("replay" if profile == "book" and not changes else "compute")
+    precision = given["precision"]
+    if precision not in ("fp32", "bf16"):
+        raise unknown("precision", precision, ["fp32", "bf16"])
+    mode = given["mode"] or (
+        "replay" if (profile, precision) == ("book", "fp32") and not changes else "compute"
+    )
     if mode not in ("replay", "compute"):
         raise unknown("mode", mode, ["replay", "compute"])
     batch_size = _like(1, "batch_size", given["batch_size"])
     results_dir = None if given["results_dir"] is None else str(given["results_dir"])
-    return Parameters(profile, mode, str(given["device"]), batch_size, results_dir, values, changes)
+    return Parameters(
+        profile,
+        mode,
+        str(given["device"]),
+        batch_size,
+        precision,
+        given["scheduler"],
+        results_dir,
+        values,
+        changes,
+    )
 
 
 def as_text(value: Any) -> str:

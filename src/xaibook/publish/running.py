@@ -17,7 +17,7 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
     parameters = notebook.resolve({"mode": "compute", **given})
     if parameters.mode != "compute":
         raise InputError("`xaibook run` always computes. To replay the recorded rows, use `xaibook build`.")
-    if record and (parameters.profile != "book" or parameters.changes):
+    if record and (parameters.profile != "book" or parameters.changes or parameters.precision != "fp32"):
         raise InputError(
             "--record stores what the book prints, so it takes the book profile unchanged. Edit the profile "
             "in the notebook, or leave --record out: the results are saved beside the notebook anyway."

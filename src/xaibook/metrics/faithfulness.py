@@ -1,0 +1,110 @@
+"""Does the model's output move as the map says it should? P is the target's probability and f its logit."""
+
+from typing import Literal
+
+import numpy as np
+
+from xaibook.errors import InputError
+from xaibook.explainers.fills import Fill
+from xaibook.metrics.case import Case, Outcome, Unscored
+from xaibook.metrics.removal import Transform, Unit, outputs, units_of
+from xaibook.seeding import derive_seed
+
+Order = Literal["most_first", "least_first"]
+
+
+def deletion(
+    case: Case,
+    *,
+    steps: int = 20,
+    fill: Fill = "mean",
+    unit: Unit = "pixel",
+    transform: Transform = "signed",
+    order: Order = "most_first",
+) -> Outcome:
+    r""":math:`\int_0^1 P(x \text{ less its top share } t)\, dt` (Petsiuk et al., 2018).
+
+    The area is a trapezoid sum over `steps` + 1 points, from the intact image to the fill alone.
+    """
+    return _curve(case, steps, fill, unit, transform, order, inserting=False)
+
+
+def insertion(
+    case: Case, *, steps: int = 20, fill: Fill = "mean", unit: Unit = "pixel", transform: Transform = "signed"
+) -> Outcome:
+    r""":math:`\int_0^1 P(\text{only the top share } t \text{ of } x)\, dt` (Petsiuk et al., 2018)."""
+    return _curve(case, steps, fill, unit, transform, "most_first", inserting=True)
+
+
+def lif_mif(
+    case: Case, *, steps: int = 20, fill: Fill = "mean", unit: Unit = "pixel", transform: Transform = "signed"
+) -> float:
+    r""":math:`\text{deletion}_\text{least first} - \text{deletion}_\text{most first}`: the area between the
+    two curves (Samek et al., 2017). A random map's expected score is 0.
+    """
+    least = _curve(case, steps, fill, unit, transform, "least_first", inserting=False)
+    return least.value - _curve(case, steps, fill, unit, transform, "most_first", inserting=False).value
+
+
+def faithfulness_correlation(
+    case: Case,
+    *,
+    runs: int = 20,
+    subset: int | None = None,
+    fill: Fill = "mean",
+    unit: Unit = "pixel",
+    transform: Transform = "signed",
+) -> float:
+    r""":math:`\mathrm{corr}_S\big(\sum_{i \in S} m_i,\ f(x) - f(x \setminus S)\big)` over `runs` random
+    subsets S (Bhatt et al., 2020).
+
+    A subset has `subset` units: by default 224, or a tenth of them if that is fewer.
+    """
+    units, sample = units_of(case, unit, transform), case.sample
+    size = subset or min(224, max(1, len(units) // 10))
+    if size >= len(units):
+        raise InputError(f"A subset of {size} leaves none of the {len(units)} units. Make it smaller.")
+
+    def measure() -> tuple[np.ndarray, np.ndarray]:
+        subsets = random_subsets(sample.seed, sample.ids[0], len(units), runs, size)
+        return subsets, outputs(sample, sample.engine.precise, fill, map(units.mask, subsets))[:, 0]
+
+    # Neither the subsets nor the logits depend on the map, so all of a sample's maps share them.
+    subsets, logits = sample.shared(("subsets", runs, size, fill, unit), measure)
+    return _correlation(units.sums[subsets].sum(1), logits)
+
+
+def faithfulness_estimate(
+    case: Case, *, steps: int = 28, fill: Fill = "mean", unit: Unit = "pixel", transform: Transform = "signed"
+) -> float:
+    r"""The same correlation over the `steps` groups of the map's ranking, each removed on its own
+    (Alvarez-Melis and Jaakkola, 2018).
+    """
+    units, sample = units_of(case, unit, transform), case.sample
+    groups = np.split(units.ranked(sample), units.cuts(min(steps, len(units)))[1:-1])
+    logits = outputs(sample, sample.engine.precise, fill, map(units.mask, groups))[:, 0]
+    return _correlation(np.array([units.sums[group].sum() for group in groups]), logits)
+
+
+def random_subsets(seed: int, sample: str, units: int, runs: int, size: int) -> np.ndarray:
+    draws = np.random.default_rng(derive_seed(seed, sample, "subsets"))
+    return np.stack([draws.choice(units, size, replace=False) for _ in range(runs)])
+
+
+def _curve(
+    case: Case, steps: int, fill: Fill, unit: Unit, transform: Transform, order: Order, *, inserting: bool
+) -> Outcome:
+    units = units_of(case, unit, transform)
+    ranked, cuts = units.ranked(case.sample)[:: 1 if order == "most_first" else -1], units.cuts(steps)
+    removed = (units.mask(ranked[cut:] if inserting else ranked[:cut]) for cut in cuts)
+    curve, fractions = outputs(case.sample, case.sample.model, fill, removed)[:, 1], cuts / len(units)
+    return Outcome(float(np.trapezoid(curve, fractions)), fractions=fractions.tolist(), curve=curve.tolist())
+
+
+def _correlation(sums: np.ndarray, logits: np.ndarray) -> float:
+    if np.ptp(logits) == 0:
+        raise Unscored("not_applicable", "every removal gives the same logit, so there is no correlation")
+    if np.ptp(sums) <= 1e-12 * np.abs(sums).max():
+        raise Unscored("degenerate", "the map has the same sum over every removal")
+    # The drop is f(x) less these logits, and the constant f(x) does not change a correlation.
+    return float(np.corrcoef(sums, -logits)[0, 1])

@@ -1,0 +1,111 @@
+"""Device placement: on a real accelerator where there is one, and on a pretend one everywhere."""
+
+import pandas as pd
+import pytest
+import torch
+from helpers import FEW_PASSES, samples, small_cnn, small_vit
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import xaibook as xb
+from xaibook.explainers.catalog import METHODS
+from xaibook.metrics.catalog import METRICS
+from xaibook.models.devices import choose_device
+
+PRETEND = torch.device("meta")
+
+
+class Elsewhere(torch.Tensor):
+    """Real values that claim to be on another device, and so cannot meet CPU tensors or become arrays."""
+
+    @staticmethod
+    def __new__(cls, inner):
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=PRETEND
+        )
+        self.inner = inner
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        return dispatch(function, args, kwargs or {})
+
+    def tolist(self):
+        return self.inner.tolist()
+
+
+def dispatch(function, args, kwargs):
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    away = {id(each.inner): each for each in tensors if isinstance(each, Elsewhere)}
+    crosses = function.overloadpacket.__name__ in ("copy_", "index", "index_put_")
+    if away and not crosses and any(not isinstance(each, Elsewhere) and each.ndim for each in tensors):
+        raise RuntimeError(f"{function} got tensors on two devices")
+    leaves = kwargs["device"] == PRETEND if kwargs.get("device") else bool(away)
+    args, kwargs = tree_map(lambda each: each.inner if isinstance(each, Elsewhere) else each, (args, kwargs))
+    result = function(*args, **kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
+
+    def wrapped(each):
+        if not (leaves and isinstance(each, torch.Tensor)):
+            return each
+        return away[id(each)] if id(each) in away else Elsewhere(each)
+
+    return tree_map(wrapped, result)
+
+
+class Operators(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return dispatch(function, args, kwargs or {})
+
+
+class Constructors(TorchFunctionMode):
+    """Python data that torch would put straight on the meta device, losing its values, goes by the CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == PRETEND:
+            return function(*args, **kwargs | {"device": "cpu"}).to(PRETEND)
+        if function is torch.Tensor.__getitem__ and isinstance(args[1], list):
+            return args[0][torch.tensor(args[1])]
+        return function(*args, **kwargs)
+
+
+def audit(model):
+    metrics = [(name, {"steps": 4} if "deletion" in name else {}) for name in METRICS if name != "seconds"]
+    methods = [(name, FEW_PASSES.get(name, {})) for name in METHODS]
+    tables = [
+        xb.audit(model, methods, ["ebpg", "max_sensitivity"], samples(2), progress=False),
+        xb.audit(model, "saliency", [*metrics, ("insertion", {"fill": "blur"})], samples(1), progress=False),
+    ]
+    return pd.concat(tables)
+
+
+@pytest.mark.parametrize("network", [small_cnn, small_vit])
+def test_no_tensor_is_left_on_the_wrong_device(network):
+    expected = audit(network())
+    with Operators(), Constructors():
+        model = network().to(PRETEND)
+        with pytest.raises(RuntimeError, match="two devices"):
+            model(torch.rand(1, 3, 16, 16))
+        found = audit(model)
+    pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("network", [small_cnn, small_vit])
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_an_accelerator_gives_the_same_table(device, network):
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"this machine has no {device} device")
+    pd.testing.assert_frame_equal(audit(network().to(device)), audit(network()), atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "wanted"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
+)
+def test_auto_prefers_an_accelerator(monkeypatch, cuda, mps, wanted):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: cuda)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: mps)
+    monkeypatch.setattr("torch.zeros", lambda _, device: type("Placed", (), {"device": device}))
+    assert choose_device("auto") == wanted
