@@ -1,0 +1,1 @@
+"""`xaibook bench`: our speed beside that of Captum, grad-cam and Quantus."""
