@@ -12,6 +12,8 @@ parts:
       - file: manual/methods
       - file: manual/extending
       - file: manual/results
+      - file: manual/scaling
+      - file: manual/speed
       - file: manual/api
   - caption: Sources
     chapters:

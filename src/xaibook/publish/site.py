@@ -1,5 +1,6 @@
 """`xaibook build`: run every notebook, and bind the results and the manual into a site."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from xaibook.experiments.recording import read_recording
 from xaibook.publish.notebooks import chapters
 from xaibook.publish.pages import as_page
 from xaibook.report.claims import COLUMNS
+from xaibook.report.speed import speed_html
 from xaibook.report.tables import ledger_table
 
 # Lists the files of the last build, so that the next one removes those and no others.
@@ -40,6 +42,8 @@ def build_site(profile: str, out: Path) -> Path:
             claims += read_recording(work / "results" / name).claims
         ledger = ledger_table(pd.DataFrame(claims, columns=COLUMNS))
         (work / "ledger.html").write_text(ledger._repr_html_(), "utf-8")
+        speed = json.loads((paths.results_dir() / "bench.json").read_bytes())
+        (work / "speed.html").write_text(speed_html(speed), "utf-8")
         print("Binding the book", file=sys.stderr)
         _install(_bind(book), out)
     return out / "index.html"
