@@ -18,7 +18,8 @@ from xaibook.experiments.recording import Recording
 from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings
 from xaibook.explainers.catalog import METHODS
 
-TOLERANCE = 1e-3  # on one score, for the rounding of another batch size or processor
+# On one score. Rounding can flip a ReLU that sits at zero, which moves a gradient map far more than itself.
+TOLERANCE = 5e-3
 MEAN_MARGIN = 0.05  # on a mean, for another copy of the photos
 COSTLY_SHARE = 5  # methods of many passes get one photo in this many
 OTHER_COPY_FACTOR = 4  # a comparison of means needs more photos than one of rows
