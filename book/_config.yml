@@ -32,6 +32,7 @@ sphinx:
       - sphinx-mathjax-offline
     nb_code_prompt_show: Show the code
     nb_code_prompt_hide: Hide the code
+    default_role: literal
     autodoc_typehints: none
     autodoc_member_order: bysource
     add_module_names: false

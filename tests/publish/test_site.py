@@ -131,6 +131,18 @@ def test_maths_is_typeset(page, name):
     assert page.locator("mjx-merror").count() == 0
 
 
+def test_dark_mode_keeps_tables_legible_and_heatmaps_true(page):
+    page.emulate_media(color_scheme="dark")
+    page.goto("transfer.html", wait_until="networkidle")
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    panel = page.locator(".text_html:has(.xb-table)").first
+    expect(panel).to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    expect(panel.locator("td").first).to_have_css(
+        "color", page.evaluate("getComputedStyle(document.body).color")
+    )
+    expect(page.locator(".xb-tile img").first).to_have_css("filter", "none")
+
+
 def test_search_finds_a_word(page):
     page.goto("search.html?q=saturates")
     expect(page.locator("#search-results a[href^='transfer.html']").first).to_be_visible()
