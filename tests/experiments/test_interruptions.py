@@ -1,15 +1,26 @@
 """Real processes, really killed: whatever happens, the next run does what is missing and ends the same."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from helpers import ROOT
 
 pytestmark = pytest.mark.slow
+
+
+@dataclass
+class Result:
+    text: list[str]
+    numbers: list[float]
+
+    def __eq__(self, other):
+        return self.text == other.text and self.numbers == pytest.approx(other.numbers, abs=1e-5)
 
 
 class Program:
@@ -35,7 +46,9 @@ class Program:
         """The result, and how many pieces of work it took."""
         self.errors = self.process.communicate(timeout=200)[1]
         assert self.process.returncode == 0, self.errors
-        return self.output.read_text(), len(self.log.read_text())
+        # A resumed run batches its samples differently, which moves the last digits.
+        words = re.split(r"(-?\d+\.\d+(?:e-\d+)?)", self.output.read_text())
+        return Result(words[::2], [float(each) for each in words[1::2]]), len(self.log.read_text())
 
 
 @pytest.fixture(scope="module", params=["audit", "train"])

@@ -89,7 +89,9 @@ class Batch:
 
     def upsampled(self, grids: Tensor) -> Tensor:
         """(N, h, w) maps at the images' size."""
-        return interpolate(grids[:, None].float(), self.images.shape[-2:], mode="bilinear")[:, 0]
+        # In single precision, rounding would split the flat borders' ties, and so decide a ranking.
+        large = interpolate(grids[:, None].cpu().double(), self.images.shape[-2:], mode="bilinear")
+        return large[:, 0].float()
 
 
 def _strongest(logits: Tensor, candidates: Sequence[int] | None) -> int:

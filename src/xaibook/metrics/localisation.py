@@ -11,7 +11,7 @@ from xaibook.metrics.case import Case, Unscored
 # auto: the mask where there is one, else the boxes. tight_box: the one box around the mask.
 Region = Literal["auto", "mask", "boxes", "tight_box"]
 
-# Upsampling in single precision can split an exact tie by a few units in the last place.
+# A caller's upsampling in single precision can split an exact tie by a few units in the last place.
 TIE_TOLERANCE = 4 * torch.finfo(torch.float32).eps
 
 
