@@ -23,12 +23,15 @@ _BLOCK = {
 
 
 def create(pretrained: bool) -> nn.Module:
-    network = timm.create_model("vit_base_patch16_224")
+    # Drawing 86 million random weights takes seconds, so skip it when they are about to be replaced.
+    with torch.device("meta" if pretrained else "cpu"):
+        network = timm.create_model("vit_base_patch16_224")
     for module in network.modules():
         if isinstance(module, nn.LayerNorm):
             module.eps = 1e-12  # transformers' value; timm's is 1e-6
     if pretrained:
-        network.load_state_dict(_renamed(load_file(hf_hub_download(NAME, "model.safetensors"))))
+        weights = _renamed(load_file(hf_hub_download(NAME, "model.safetensors")))
+        network.to_empty(device="cpu").load_state_dict(weights)
     return network
 
 
