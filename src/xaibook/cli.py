@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from xaibook.errors import InputError, XaibookError
+from xaibook.errors import DataMissing, InputError, XaibookError
 
 app = typer.Typer(
     help="Heatmaps on Trial: build the book, rerun its chapters and check its results.",
@@ -100,14 +100,22 @@ def verify(
     from xaibook.experiments.verify import verify as verify_recording
 
     seed = random.randrange(10**6) if seed is None else seed
-    failed = False
-    for name in [chapter] if chapter else names:
+    failed, missing = False, []
+    for name in (chosen := [chapter] if chapter else names):
         stored = recording.read_recording(paths.results_dir() / name)
-        found = verify_recording(stored, photos=photos, seed=seed, device=device)
+        try:
+            found = verify_recording(stored, photos=photos, seed=seed, device=device)
+        except DataMissing as error:
+            missing.append(f"{name}: {error}")
+            continue
         print(*found.notes, *(f"DIFFERS: {problem}" for problem in found.problems), sep="\n")
         result = "FAILED" if found.problems else "passed"
         print(f"{name}: {result}, {found.rows} rows recomputed (--seed {seed})")
         failed = failed or bool(found.problems)
+    if len(missing) == len(chosen):
+        raise DataMissing("\n".join(missing))
+    for message in missing:
+        print(message)
     raise typer.Exit(int(failed))
 
 
@@ -167,9 +175,9 @@ def list_data() -> None:
     for name, source in DATASETS.items():
         try:
             count = count_on_hand(name)
-            print(f"  {name:12}{f'{count:,} images' if count else 'missing':16}{source.content}")
+            print(f"  {name:18}{f'{count:,} images' if count else 'missing':16}{source.content}")
         except InputError as error:
-            print(f"  {name:12}{'unreadable':16}{error}")
+            print(f"  {name:18}{'unreadable':16}{error}")
 
 
 @data_app.command("get")
@@ -183,7 +191,10 @@ def get_data(name: str) -> None:
     if not count_on_hand(name):
         if not wanted.archives:
             raise XaibookError(wanted.by_hand.format(root=root))
-        download(wanted.archives, root)
+        try:
+            download(wanted.archives, root)
+        except XaibookError as error:
+            raise XaibookError(f"{error} {wanted.by_hand.format(root=root)}".strip()) from error
     print(f"{name} is on hand: {count_on_hand(name):,} images.")
 
 

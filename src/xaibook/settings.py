@@ -9,9 +9,11 @@ from functools import partial
 from importlib import import_module
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, NewType, Union, get_args, get_origin
 
 from xaibook.errors import InputError, unknown
+
+Seed = NewType("Seed", int)  # unlike a count, it may be 0
 
 
 def resolve(package: str, path: str) -> Callable[..., Any]:
@@ -46,9 +48,10 @@ def checked(name: str, value: Any, kind: Any) -> Any:
         raise InputError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}.")
     if kind is bool and not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not {value!r}.")
-    if kind is int:
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-            raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    if kind in (int, Seed):
+        least = int(kind is int)
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
         return int(value)
     if kind is float:
         if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:

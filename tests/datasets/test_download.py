@@ -1,5 +1,6 @@
 import hashlib
 import io
+import re
 import tarfile
 import threading
 import zipfile
@@ -65,7 +66,7 @@ def test_data_get_downloads_once_with_progress(server, monkeypatch, tmp_path):
     Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "JPEG")
     archive = server.offer("a.tgz", tarred("imagenette2-320/val/n01440764/a.JPEG", photo.getvalue()))
     monkeypatch.setitem(catalog.DATASETS, "imagenette", Source("imagenette.load", "", (archive,)))
-    assert "imagenette  missing" in CliRunner().invoke(app, ["data", "list"]).output
+    assert re.search("imagenette +missing", CliRunner().invoke(app, ["data", "list"]).output)
     first, second = (CliRunner().invoke(app, ["data", "get", "imagenette"]) for _ in range(2))
     assert "100%" in first.stderr
     assert first.stdout == second.stdout == "imagenette is on hand: 1 images.\n"

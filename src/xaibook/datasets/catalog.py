@@ -23,7 +23,7 @@ class Source:
     loader: str
     content: str
     archives: tuple[Archive, ...] = ()
-    by_hand: str = ""  # how to obtain data that needs an account
+    by_hand: str = ""  # how to obtain data that needs an account, or whose download has failed
 
 
 DATASETS = {
@@ -77,6 +77,32 @@ DATASETS = {
             ),
         ),
     ),
+    "wm811k": Source(
+        "wm811k.load",
+        "WM-811K wafer maps in nine classes",
+        (
+            Archive(
+                "https://www.kaggle.com/api/v1/datasets/download/qingyi/wm811k-wafer-map",
+                "sha256:0e4bd4316a110a04e475a88071f5e1c7fe4303b12ee53c851d2cae4d995a93e2",
+            ),
+        ),
+        by_hand="Or unpack the publisher's archive in {root}. It needs no account either: "
+        "https://web.archive.org/web/20220617223043/http://mirlab.org/dataSet/public/MIR-WM811K.zip",
+    ),
+    "simulated_wafers": Source("simulated_wafers.load", "simulated wafer maps with the defects' masks"),
+    "mvtec": Source(
+        "mvtec.load",
+        "MVTec AD: good and defective products, with masks",
+        (
+            Archive(
+                "https://www.mydrive.ch/shares/150996/b52ecdcbf521176e9db9c731f2304b27/download/"
+                "420938113-1629960298/mvtec_anomaly_detection.tar.xz",
+                "sha256:cf4313b13603bec67abb49ca959488f7eedce2a9f7795ec54446c649ac98cd3d",
+            ),
+        ),
+        by_hand="Its link changes now and then. You can also get mvtec_anomaly_detection.tar.xz from "
+        "https://www.mvtec.com/company/research/datasets/mvtec-ad and unpack it in {root}.",
+    ),
 }
 
 
@@ -97,7 +123,8 @@ def load_dataset(
         name: A name from `xaibook data list`, or a folder of images (flat, or one folder a class).
         root: Where a named data set is, if not in its folder under `XAIBOOK_DATA`.
         options: `size`, the side of the square that images are squashed to (224); Imagenette's `split`
-            ("val" or "train"); ImageNet-S's `variant` ("919", "300" or "50").
+            ("val" or "train"); ImageNet-S's `variant` ("919", "300" or "50"); and for wafers and MVTec AD,
+            those on the manual's page of data sets.
     """
     if isinstance(name, str) and name in DATASETS:
         loader, folder = DATASETS[name].loader, Path(root or paths.data_dir() / name).expanduser()

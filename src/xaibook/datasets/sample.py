@@ -90,6 +90,19 @@ class Dataset(Sequence[Sample]):
     ids: list[str] = field(repr=False)
     read: Callable[[str], Sample] = field(repr=False)
     options: Mapping[str, Any] = field(default_factory=dict)
+    labels: Mapping[str, int] = field(default_factory=dict, repr=False)  # by id, in a data set to train on
+    ids_are_hashes: bool = field(default=False, repr=False)
+
+    def only(self, ids: list[str]) -> "Dataset":
+        return replace(self, ids=ids)
+
+    def all_labels(self) -> list[int]:
+        return [self.labels[name] for name in self.ids]
+
+    def fingerprint(self) -> str:
+        if self.ids_are_hashes:
+            return fingerprint(self.ids, self.all_labels(), sorted(self.options.items()))
+        return fingerprint(*(sample.fingerprint() for sample in self))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -100,5 +113,5 @@ class Dataset(Sequence[Sample]):
     def __getitem__(self, index: slice) -> "Dataset": ...
     def __getitem__(self, index: int | slice) -> "Sample | Dataset":
         if isinstance(index, slice):
-            return replace(self, ids=self.ids[index])
+            return self.only(self.ids[index])
         return self.read(self.ids[index])
