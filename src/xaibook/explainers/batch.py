@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 from xaibook.errors import InputError
 from xaibook.models.devices import BatchLimit
@@ -87,11 +87,14 @@ class Batch:
         known: dict[Hashable, Any] = {"targets": [target] * len(ids)}
         return replace(self, images=images, candidates=[[target]] * len(ids), ids=ids, _shared=known)
 
-    def upsampled(self, grids: Tensor) -> Tensor:
-        """(N, h, w) maps at the images' size."""
+    def upsampled(self, grids: Tensor, pool: int | None = None) -> Tensor:
+        """(N, h, w) maps at the images' size, after averaging them down to `pool` cells a side."""
+        if pool is not None and pool > min(grids.shape[1:]):
+            raise InputError(f"A grid of {min(grids.shape[1:])} cannot be pooled to {pool}. Lower `pool`.")
+        grids = grids[:, None].cpu().double()
+        grids = grids if pool is None else adaptive_avg_pool2d(grids, pool)
         # In single precision, rounding would split the flat borders' ties, and so decide a ranking.
-        large = interpolate(grids[:, None].cpu().double(), self.images.shape[-2:], mode="bilinear")
-        return large[:, 0].float()
+        return interpolate(grids, self.images.shape[-2:], mode="bilinear")[:, 0].float()
 
 
 def _strongest(logits: Tensor, candidates: Sequence[int] | None) -> int:

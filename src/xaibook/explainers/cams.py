@@ -14,11 +14,17 @@ from xaibook.models.anatomy import Layout, Readout, cam_readout
 from xaibook.models.model import Model
 
 
-def grad_cam(batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None) -> Tensor:
+def grad_cam(
+    batch: Batch,
+    *,
+    layer: str | nn.Module | None = None,
+    layout: Layout | None = None,
+    pool: int | None = None,
+) -> Tensor:
     r""":math:`\mathrm{ReLU} \sum_c w_c A^c`, with :math:`w_c` the mean of :math:`\partial f / \partial A^c`
     over positions (Selvaraju et al., 2017).
     """
-    return weighted_cam(GradCAM, batch, layer=layer, layout=layout)
+    return weighted_cam(GradCAM, batch, layer=layer, layout=layout, pool=pool)
 
 
 def grad_cam_pp(
@@ -31,7 +37,12 @@ def grad_cam_pp(
 
 
 def weighted_cam(
-    variant: type, batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None
+    variant: type,
+    batch: Batch,
+    *,
+    layer: str | nn.Module | None = None,
+    layout: Layout | None = None,
+    pool: int | None = None,
 ) -> Tensor:
     """The map of any of grad-cam's classes, with its ReLU and without that library's rescaling."""
     # Tuning keeps the output of the usual layer, but not of every other, and some variants rerun the model.
@@ -48,7 +59,7 @@ def weighted_cam(
         one = slice(index, index + 1)
         inputs = batch.images[one], readout.module, [ClassifierOutputTarget(target)]
         grids.append(cam.get_cam_image(*inputs, features[one].copy(), gradients[one].copy(), False))
-    return batch.upsampled(torch.from_numpy(np.concatenate(grids)).relu())
+    return batch.upsampled(torch.from_numpy(np.concatenate(grids)).relu(), pool)
 
 
 def _features_and_gradients(batch: Batch, model: Model, readout: Readout) -> tuple[np.ndarray, np.ndarray]:

@@ -34,6 +34,6 @@ def edges(batch: Batch) -> Tensor:
     return torch.hypot(slopes[:, 0], slopes[:, 1]).reshape(batch.images.shape).sum(1)
 
 
-def input(batch: Batch) -> Tensor:
+def input(batch: Batch, *, pool: int | None = None) -> Tensor:
     r""":math:`\sum_k x_k`: the image itself as a heatmap."""
-    return batch.images.sum(1)
+    return batch.images.sum(1) if pool is None else batch.upsampled(batch.images.sum(1), pool)

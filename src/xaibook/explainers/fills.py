@@ -3,24 +3,31 @@
 from typing import Literal
 
 import torch
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torchvision.transforms.functional import gaussian_blur
 
 from xaibook.models.model import Model
 
-Fill = Literal["black", "mean", "min", "blur"]
+Fill = Literal["black", "mean", "min", "blur", "blur_3px", "passed"]
 
 
 def filled(model: Model, images: Tensor, fill: Fill) -> Tensor:
     """`images` with every pixel removed.
 
     black is 0; mean is 0 after normalising; min is each image's least value after normalising (Quantus's
-    "black"); blur is a Gaussian blur with an sd of 1/20 of the shorter side.
+    "black"); blur is a Gaussian blur with an sd of 1/20 of the shorter side. For wafer maps, blur_3px is
+    SciPy's Gaussian filter with an sd of 3 pixels, and passed turns a three-state map's failed dies into
+    passed ones.
     """
     mean, std = model.mean.to(images), model.std.to(images)
     if fill == "blur":
         sd = min(images.shape[-2:]) / 20
         return gaussian_blur(images, [2 * int(3 * sd) + 1] * 2, [sd, sd])
+    if fill == "blur_3px":
+        return torch.from_numpy(gaussian_filter(images.detach().cpu().numpy(), (0, 0, 3, 3))).to(images)
+    if fill == "passed":
+        return images.clamp(max=0.5)
     if fill == "min":
         least = ((images - mean) / std).amin((1, 2, 3), keepdim=True)
         return (least * std + mean).expand_as(images).clone()

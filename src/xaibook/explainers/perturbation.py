@@ -1,6 +1,7 @@
 """Methods that hide parts of the image and watch the output. They need no gradient."""
 
 import math
+from typing import Literal
 
 import torch
 from captum.attr import Lime, Occlusion
@@ -36,29 +37,45 @@ def occlusion(batch: Batch, *, window: int = 15, stride: int = 8, fill: Fill = "
     return batch.each("occlusion", attribute).sum(1)
 
 
-def rise(batch: Batch, *, masks: int = 500, grid: int = 8, keep: float = 0.5, fill: Fill = "mean") -> Tensor:
+def rise(
+    batch: Batch,
+    *,
+    masks: int = 500,
+    grid: int = 8,
+    keep: float = 0.5,
+    fill: Fill = "mean",
+    shift: bool = True,
+    divisor: Literal["expected", "coverage"] = "expected",
+) -> Tensor:
     r""":math:`\frac{1}{N p} \sum_n P(\mathrm{target} \mid x \odot M_n)\, M_n` (Petsiuk et al., 2018).
 
-    Each mask M is a `grid` of cells kept with probability p = `keep`, upsampled smoothly and shifted.
+    Each mask M is a `grid` of cells kept with probability p = `keep`, upsampled smoothly and, with `shift`,
+    moved by a random part of a cell. `divisor="coverage"` puts each pixel's own :math:`\sum_n M_n` in place
+    of N p, which removes the noise of how often it happened to be shown.
     """
     if not 0 < keep <= 1:
         raise InputError(f"rise's keep is a probability above 0, not {keep}.")
     height, width = batch.images.shape[-2:]
     cell_height, cell_width = math.ceil(height / grid), math.ceil(width / grid)
 
+    def shifted(cells: Tensor, offsets: Tensor) -> Tensor:
+        large = interpolate(cells, ((grid + 1) * cell_height, (grid + 1) * cell_width), mode="bilinear")
+        return torch.stack(
+            [large[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(offsets.tolist())]
+        )
+
     @torch.no_grad()
     def attribute(image: Tensor, target: int) -> Tensor:
         cells = (torch.rand(masks, 1, grid, grid) < keep).to(image)
         shifts = (torch.rand(masks, 2) * torch.tensor([cell_height, cell_width])).long()
         background, total = filled(batch.model, image, fill), torch.zeros_like(image[:, 0])
+        coverage = torch.zeros_like(total)
         for part, offsets in zip(cells.split(batch.batch_size), shifts.split(batch.batch_size), strict=True):
-            large = interpolate(part, ((grid + 1) * cell_height, (grid + 1) * cell_width), mode="bilinear")
-            shown = torch.stack(
-                [large[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(offsets.tolist())]
-            )
+            shown = shifted(part, offsets) if shift else interpolate(part, (height, width), mode="bilinear")
             probability = batch.model(torch.lerp(background, image, shown)).softmax(1)[:, target]
             total += (probability[:, None, None] * shown[:, 0]).sum(0)
-        return total / (masks * keep)
+            coverage += shown[:, 0].sum(0)
+        return total / (masks * keep if divisor == "expected" else coverage.clamp(min=1e-12))
 
     return batch.each("rise", attribute)
 

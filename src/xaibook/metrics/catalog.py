@@ -21,9 +21,14 @@ METRICS = {
         "localisation.pointing_game", "Pointing game", "localisation", "higher", (0, 1), is_hit_rate=True
     ),
     "ebpg": MetricEntry("localisation.ebpg", "EBPG", "localisation", "higher", (0, 1)),
+    "mask_iou": MetricEntry("localisation.mask_iou", "IoU", "localisation", "higher", (0, 1)),
+    "alignment": MetricEntry("agreement.alignment", "Alignment", "agreement", "higher", (-1, 1)),
     "deletion": MetricEntry("faithfulness.deletion", "Deletion area", "faithfulness", "lower", (0, 1)),
     "insertion": MetricEntry("faithfulness.insertion", "Insertion area", "faithfulness", "higher", (0, 1)),
     "lif_mif": MetricEntry("faithfulness.lif_mif", "LIF − MIF", "faithfulness", "higher", (-1, 1)),
+    "confidence_drop": MetricEntry(
+        "faithfulness.confidence_drop", "Confidence drop", "faithfulness", "higher", (-1, 1)
+    ),
     "faithfulness_correlation": MetricEntry(
         "faithfulness.faithfulness_correlation", "Faithfulness Correlation", "faithfulness", "higher", (-1, 1)
     ),
@@ -37,3 +42,4 @@ METRICS = {
     "seconds": MetricEntry("cost.seconds", "Seconds for one map", "cost", "lower", (0, math.inf)),
     "sparseness": MetricEntry("complexity.sparseness", "Sparseness", "complexity", "higher", (0, 1)),
 }
+CURVED_METRICS = ("deletion", "insertion")

@@ -7,7 +7,7 @@ import numpy as np
 from xaibook.errors import InputError
 from xaibook.explainers.fills import Fill
 from xaibook.metrics.case import Case, Outcome, Unscored
-from xaibook.metrics.removal import Transform, Unit, outputs, units_of
+from xaibook.metrics.removal import Remainder, Transform, Unit, outputs, units_of
 from xaibook.seeding import derive_seed
 
 Order = Literal["most_first", "least_first"]
@@ -21,19 +21,40 @@ def deletion(
     unit: Unit = "pixel",
     transform: Transform = "signed",
     order: Order = "most_first",
+    remainder: Remainder = "spread",
 ) -> Outcome:
     r""":math:`\int_0^1 P(x \text{ less its top share } t)\, dt` (Petsiuk et al., 2018).
 
-    The area is a trapezoid sum over `steps` + 1 points, from the intact image to the fill alone.
+    The area is a trapezoid sum over `steps` + 1 points, from the intact image to the fill alone. With
+    `remainder="leave"` every step removes the same whole number of units, and the curve stops just short.
     """
-    return _curve(case, steps, fill, unit, transform, order, inserting=False)
+    return _curve(case, steps, fill, unit, transform, order, remainder, inserting=False)
 
 
 def insertion(
-    case: Case, *, steps: int = 20, fill: Fill = "mean", unit: Unit = "pixel", transform: Transform = "signed"
+    case: Case,
+    *,
+    steps: int = 20,
+    fill: Fill = "mean",
+    unit: Unit = "pixel",
+    transform: Transform = "signed",
+    remainder: Remainder = "spread",
 ) -> Outcome:
     r""":math:`\int_0^1 P(\text{only the top share } t \text{ of } x)\, dt` (Petsiuk et al., 2018)."""
-    return _curve(case, steps, fill, unit, transform, "most_first", inserting=True)
+    return _curve(case, steps, fill, unit, transform, "most_first", remainder, inserting=True)
+
+
+def confidence_drop(case: Case, *, share: float = 0.1, fill: Fill = "mean") -> float:
+    r""":math:`P(x) - P(x \text{ less its top share})`, as in the wafer-map audit.
+
+    Pixels that tie at the threshold all go, so a map with few distinct values may remove far more.
+    """
+    if not 0 < share <= 1:
+        raise InputError(f"confidence_drop's share must be above 0 and at most 1, not {share}.")
+    values = case.map.numpy()[None]
+    top = values >= np.quantile(values, 1 - share)
+    intact, after = outputs(case.sample, case.sample.model, fill, [np.zeros_like(top), top])[:, 1]
+    return float(intact - after)
 
 
 def lif_mif(
@@ -92,10 +113,21 @@ def random_subsets(seed: int, sample: str, units: int, runs: int, size: int) -> 
 
 
 def _curve(
-    case: Case, steps: int, fill: Fill, unit: Unit, transform: Transform, order: Order, *, inserting: bool
+    case: Case,
+    steps: int,
+    fill: Fill,
+    unit: Unit,
+    transform: Transform,
+    order: Order,
+    remainder: Remainder = "spread",
+    *,
+    inserting: bool,
 ) -> Outcome:
     units = units_of(case, unit, transform)
-    ranked, cuts = units.ranked(case.sample)[:: 1 if order == "most_first" else -1], units.cuts(steps)
+    ranked, cuts = (
+        units.ranked(case.sample)[:: 1 if order == "most_first" else -1],
+        units.cuts(steps, remainder),
+    )
     removed = (units.mask(ranked[cut:] if inserting else ranked[:cut]) for cut in cuts)
     curve, fractions = outputs(case.sample, case.sample.model, fill, removed)[:, 1], cuts / len(units)
     return Outcome(float(np.trapezoid(curve, fractions)), fractions=fractions.tolist(), curve=curve.tolist())

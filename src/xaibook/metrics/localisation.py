@@ -1,4 +1,4 @@
-"""Does the map lie on the object? Both metrics use its magnitude, and leave ignored pixels out."""
+"""Does the map lie on the object? These metrics use its magnitude, and leave ignored pixels out."""
 
 from typing import Literal
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from xaibook.datasets.boxes import box_mask, tight_box
+from xaibook.errors import InputError
 from xaibook.metrics.case import Case, Unscored
 
 # auto: the mask where there is one, else the boxes. tight_box: the one box around the mask.
@@ -36,6 +37,19 @@ def ebpg(case: Case, *, region: Region = "auto", scale: Literal["none", "minmax"
         if not magnitude.any():
             raise Unscored("degenerate", "the map's magnitude is constant")
     return (magnitude[inside].sum() / magnitude.sum()).item()
+
+
+def mask_iou(case: Case, *, threshold: float = 0.5, region: Region = "auto") -> float:
+    r""":math:`|S \cap R| / |S \cup R|`, with S the pixels where :math:`|m|`, scaled to run from 0 to 1, is at
+    least `threshold`.
+    """
+    if threshold > 1:
+        raise InputError(f"mask_iou's threshold must be between 0 and 1, not {threshold}.")
+    magnitude, inside = _counted_pixels(case, region)
+    if magnitude.min() == magnitude.max():
+        raise Unscored("degenerate", "the map's magnitude is constant")
+    chosen = magnitude - magnitude.min() >= threshold * (magnitude.max() - magnitude.min())
+    return ((chosen & inside).sum() / (chosen | inside).sum()).item()
 
 
 def region_of(case: Case, region: Region = "auto") -> Tensor:

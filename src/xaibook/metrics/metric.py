@@ -15,6 +15,7 @@ from xaibook.metrics.plugins import call_plugin, is_quantus, needs_of
 
 _NEEDS = {
     "localisation": {"masks"},
+    "agreement": {"images"},
     "complexity": set(),
     "faithfulness": {"model", "images"},
     "robustness": {"model", "images", "method"},

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xaibook.errors import InputError
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.fills import Fill, filled
 from xaibook.metrics.case import Case
@@ -18,6 +19,8 @@ from xaibook.seeding import derive_seed
 # A pixel goes with all its colours; a value is one colour of one pixel; a number is the side of a patch.
 Unit = Literal["pixel", "value"] | int
 Transform = Literal["signed", "abs"]
+# Units that the steps do not divide are spread over them, or left in place so that all steps are equal.
+Remainder = Literal["spread", "leave"]
 
 
 def transformed(maps: Tensor, transform: Transform) -> Tensor:
@@ -48,8 +51,12 @@ class Units:
         shuffled = generator(sample, "ties").permutation(len(self))
         return shuffled[np.argsort(-self.sums[shuffled], kind="stable")]
 
-    def cuts(self, steps: int) -> np.ndarray:
-        """How many units have gone after 0, 1, ... `steps` steps, as evenly as whole units allow."""
+    def cuts(self, steps: int, remainder: Remainder = "spread") -> np.ndarray:
+        """How many units have gone after 0, 1, ... `steps` steps."""
+        if remainder == "leave":
+            if steps > len(self):
+                raise InputError(f"{len(self)} units cannot make {steps} equal steps. Lower `steps`.")
+            return np.arange(steps + 1) * (len(self) // steps)
         return np.rint(np.linspace(0, len(self), steps + 1)).astype(int)
 
 

@@ -13,6 +13,7 @@ from xaibook.explainers.batch import Batch
 from xaibook.explainers.inputs import as_tensor, checked_ids, checked_images, checked_targets
 from xaibook.explainers.method import as_method
 from xaibook.metrics.case import Case, Outcome
+from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.metrics.metric import Metric, as_metric
 from xaibook.models.devices import BatchLimit
 from xaibook.models.engine import Precision, make_engine
@@ -64,7 +65,7 @@ def score(
     chosen = as_metric(metric, settings)
     limit = BatchLimit(checked("batch_size", batch_size, int))
     checked("precision", precision, Precision)
-    if curves and metric not in ("deletion", "insertion"):
+    if curves and metric not in CURVED_METRICS:
         raise InputError(f"Only deletion and insertion have curves, not {chosen.name}.")
     maps = _maps(maps)
     given = {"masks": boxes if masks is None else masks, "model": model, "images": images, "method": method}
