@@ -44,7 +44,7 @@ def recorded(tmp_path):
     }
     run = LiveRun("cpu", 4)
     table = run.table(make_plan(**request))
-    Recording(run.manifest(), run.tables(), []).write(tmp_path / "results")
+    Recording(run.manifest(), run.contents()[0], []).write(tmp_path / "results")
     return request, table, read_recording(tmp_path / "results")
 
 
@@ -77,7 +77,7 @@ def test_curves_are_recorded_and_times_are_not_verified(recorded, tmp_path):
     plan, run = make_plan(**recorded[0] | {"metrics": ["deletion", "seconds"], "n": 2}), LiveRun("cpu", 4)
     table = run.table(plan, curves=True)
     assert np.trapezoid(table["curve"][0], table["fractions"][0]) == pytest.approx(table["value"][0])
-    Recording(run.manifest(), run.tables(), []).write(tmp_path / "results")
+    Recording(run.manifest(), run.contents()[0], []).write(tmp_path / "results")
     recording = read_recording(tmp_path / "results")
     pd.testing.assert_frame_equal(Replay(recording, "").table(plan, curves=True), table)
     assert recording.manifest["precision"] == "fp32"

@@ -16,6 +16,7 @@ from xaibook.experiments.cache import RowCache
 from xaibook.experiments.collector import Collector
 from xaibook.experiments.plan import Plan, Recipe, Targets, make_plan
 from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, Row, as_table
+from xaibook.experiments.training import Trained
 from xaibook.experiments.worker import Job, Result, Worker
 from xaibook.metrics.case import Outcome
 from xaibook.models.devices import choose_device, hardware
@@ -108,7 +109,9 @@ def compute(
         for subject in plan.subjects:
             collector = Collector(plan, subject, ids)
             try:
-                model = load_model(subject.source, device="cpu" if cluster else device)
+                source, place = subject.source, "cpu" if cluster else device
+                source = source.model().to(choose_device(place)) if isinstance(source, Trained) else source
+                model = load_model(source, device=place)
             except WeightsUnavailable as error:
                 warnings.warn(f"{error} Its rows are marked unavailable.", stacklevel=3)
                 for name in ids:
@@ -122,7 +125,7 @@ def compute(
                 collector.store = RowCache(weights) if cache and subject.cached else None
                 batches = collector.batches(dataset, batch_size, f"{machine}, batches of {batch_size}")
                 if cluster:
-                    finished = cluster.work(plan.recipe, subject.source, weights, batches)
+                    finished = cluster.work(plan.recipe, source, weights, batches)
                 else:
                     finished = _work_here(plan.recipe, model, batch_size, batches)
                 label = f"{subject.name} on {plan.dataset}"

@@ -12,6 +12,7 @@ from xaibook.datasets.catalog import DATASETS, load_dataset
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import InputError
 from xaibook.experiments.table import Row, encode_settings
+from xaibook.experiments.training import Trained
 from xaibook.explainers.catalog import METHODS
 from xaibook.explainers.method import Method, as_method
 from xaibook.metrics.catalog import METRICS
@@ -28,7 +29,7 @@ class Subject:
     """A model under audit."""
 
     name: str
-    source: ModelLike
+    source: ModelLike | Trained
     cached: bool
 
 
@@ -138,7 +139,9 @@ def _subjects(models: Any) -> list[Subject]:
     subjects: list[Subject] = []
     for item in _items(models, "model"):
         name, source = item if _is_pair(item) else (None, item)
-        if isinstance(source, nn.Module):
+        if isinstance(source, Trained):
+            name = label = source.name
+        elif isinstance(source, nn.Module):
             model = load_model(source)
             name = name or model.name
             label = name or type(model.network).__name__

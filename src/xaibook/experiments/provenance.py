@@ -14,6 +14,8 @@ _LIBRARIES = (
     "captum",
     "grad-cam",
     "numpy",
+    "scipy",
+    "scikit-learn",
     "pillow",
     "pycocotools",
 )

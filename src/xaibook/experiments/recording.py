@@ -1,9 +1,9 @@
-"""A run's results on disk: named Parquet tables, the ledger, and a manifest that vouches for both."""
+"""A run's results on disk: named Parquet tables, the ledger, weights, and a manifest of them all."""
 
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +23,30 @@ class Recording:
     manifest: dict[str, Any]
     tables: dict[str, pd.DataFrame]
     claims: list[dict[str, Any]]
+    files: dict[str, bytes] = field(default_factory=dict)
 
     def checksums(self) -> dict[str, str]:
         """Hashes of the values rather than of the files, which another Parquet writer would change."""
-        contents = {name: _plain_rows(table) for name, table in self.tables.items()} | {"claims": self.claims}
-        return {
-            name: hashlib.sha256(json.dumps(rows, sort_keys=True).encode()).hexdigest()
-            for name, rows in contents.items()
-        }
+        rows = {name: _plain_rows(table) for name, table in self.tables.items()} | {"claims": self.claims}
+        contents = {
+            name: json.dumps(each, sort_keys=True).encode() for name, each in rows.items()
+        } | self.files
+        return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
     def altered(self) -> list[str]:
-        """The tables that are no longer as the run wrote them."""
+        """The tables and files that are no longer as the run wrote them."""
         return [name for name, found in self.checksums().items() if found != self.manifest["checksums"][name]]
 
     def write(self, folder: Path) -> None:
         check_replaceable(folder)
         manifest = {"format_version": FORMAT_VERSION, **self.manifest}
-        manifest |= {"tables": list(self.tables), "checksums": self.checksums()}
+        manifest |= {"tables": list(self.tables), "files": list(self.files), "checksums": self.checksums()}
         with replacing(folder) as draft:
             draft.mkdir()
             for name, table in self.tables.items():
                 table.to_parquet(draft / f"{name}.parquet", index=False, compression="zstd")
+            for name, content in self.files.items():
+                (draft / name).write_bytes(content)
             _write_json(draft / LEDGER, self.claims)
             _write_json(draft / MANIFEST, manifest)
 
@@ -54,7 +57,8 @@ def check_replaceable(folder: Path) -> None:
         return
     ours = set()
     if (folder / MANIFEST).is_file():
-        ours = {MANIFEST, LEDGER, *(f"{name}.parquet" for name in _read_manifest(folder)["tables"])}
+        manifest = _read_manifest(folder)
+        ours = {MANIFEST, LEDGER, *manifest["files"], *(f"{name}.parquet" for name in manifest["tables"])}
     if not folder.is_dir() or {path.name for path in folder.iterdir()} - ours - {".DS_Store"}:
         raise InputError(f"{folder} holds other files than a run's results. Choose a new or empty folder.")
 
@@ -63,7 +67,8 @@ def read_recording(folder: Path) -> Recording:
     manifest = _read_manifest(folder)
     try:
         tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in manifest["tables"]}
-        return Recording(manifest, tables, json.loads((folder / LEDGER).read_bytes()))
+        files = {name: (folder / name).read_bytes() for name in manifest["files"]}
+        return Recording(manifest, tables, json.loads((folder / LEDGER).read_bytes()), files)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise _damaged(folder, error) from error
 
@@ -80,8 +85,10 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
                 f"{folder} is in format {manifest['format_version']}, and this xaibook reads up to "
                 f"{FORMAT_VERSION}. Upgrade xaibook."
             )
-        for name in [*manifest["tables"], "claims"]:
+        for name in [*manifest["tables"], *manifest.setdefault("files", []), "claims"]:
             manifest["checksums"][name]
+            if Path(name).name != name:
+                raise ValueError(f"{name!r} lies outside the folder")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, error) from error
     return dict(manifest)
@@ -95,7 +102,9 @@ def _damaged(folder: Path, error: Exception) -> XaibookError:
 
 
 def _plain_rows(table: pd.DataFrame) -> list[Mapping[str, Any]]:
-    return table.astype(object).where(table.notna(), None).to_dict("records")
+    values = table.astype(object).where(table.notna(), None).to_numpy().tolist()
+    names = list(table.columns)
+    return [dict(zip(names, row, strict=True)) for row in values]
 
 
 def _write_json(path: Path, content: Any) -> None:

@@ -1,18 +1,24 @@
-"""The two ways to answer a chapter's audits: compute the rows, or replay them from a recording."""
+"""The two ways to answer a chapter's audits and trainings: compute them, or replay them from a recording."""
 
 import json
 import time
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
-from xaibook.errors import XaibookError
+from xaibook.errors import InputError, XaibookError
 from xaibook.experiments import provenance
 from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.recording import Recording
 from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points
+from xaibook.experiments.training import Trained, Training, for_recording, from_recording, train
+from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.seeding import fingerprint
+
+CURVE_DECIMALS = 4
+Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
 
 
 def _options(plan: Plan) -> str:
@@ -31,12 +37,27 @@ class LiveRun:
         self.rows: dict[tuple[Any, ...], Row] = {}
         self.samples: dict[tuple[str, str, str], Row] = {}
         self.weights: dict[str, str] = {}
+        self.with_curves: set[tuple[Any, ...]] = set()
+        self.classifiers: dict[str, Trained] = {}
+        self.kept: set[str] = set()
+
+    def train(self, training: Training, keep: bool) -> Trained:
+        if training.name not in self.classifiers:
+            self.classifiers[training.name] = train(training, self.device)
+        if self.classifiers[training.name].training != training:
+            raise InputError(
+                f"Two classifiers are called {training.name}, so their rows would mix. Retitle one."
+            )
+        self.kept |= {training.name} if keep else set()
+        return self.classifiers[training.name]
 
     def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
         result = compute(plan, device=self.device, batch_size=self.batch_size, scheduler=self.scheduler)
         self.hardware |= result.hardware
         self.precisions.add(plan.recipe.precision)
-        self.rows |= {tuple(row[column] for column in KEY): row for row in result.rows}
+        rows = {tuple(row[column] for column in KEY): row for row in result.rows}
+        self.rows |= rows
+        self.with_curves |= rows.keys() if curves else set()
         self.weights |= result.weight_fingerprints
         for name, position in result.positions.items():
             key = (plan.dataset, _options(plan), name)
@@ -66,15 +87,19 @@ class LiveRun:
             "run_seconds": round(time.perf_counter() - self.started),
             # Unlike run_seconds, this counts the rows that were resumed from the cache.
             "compute_seconds": round(sum(row["seconds"] for row in self.rows.values())),
+            "training_seconds": sum(each.facts["seconds"] for each in self.classifiers.values()),
         }
 
-    def tables(self) -> dict[str, pd.DataFrame]:
+    def contents(self) -> Contents:
         tables = {
             "scores": as_table(self.rows.values(), [*COLUMNS, "version"]),
             "samples": pd.DataFrame(self.samples.values()),
         }
-        points = curve_points(self.rows.values())
-        return tables if points.empty else tables | {"curves": points}
+        # Curves would be most of a recording: it keeps those that were asked for, rounded.
+        points = curve_points(row for key, row in self.rows.items() if key in self.with_curves)
+        tables |= {} if points.empty else {"curves": points.round({"probability": CURVE_DECIMALS})}
+        trainings, files = for_recording(self.classifiers.values(), self.kept)
+        return tables | trainings, files
 
 
 class Replay:
@@ -84,15 +109,23 @@ class Replay:
         self.recording, self.command = recording, command
         rows = recording.tables["scores"].to_dict("records")
         self.rows = {self._key(row): row for row in rows}
+        self.classifiers = from_recording(recording)
+
+    def train(self, training: Training, keep: bool) -> Trained:
+        found = self.classifiers.get(training.name)
+        if found is None or found.training.as_json() != training.as_json():
+            raise self._lacks(f"the classifier {training.name}, trained as {training.as_json()}")
+        return found
 
     def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
         rows, ids = [], self._ids(plan)
         for subject in plan.subjects:
+            # A module could hold any weights, whatever it is called.
+            known = isinstance(subject.source, str) or subject.source is self.classifiers.get(subject.name)
             for name in ids:
                 for cell in plan.recipe.cells:
                     key = self._key(plan.blank_row(subject, cell, name))
-                    # A module could hold any weights, whatever it is called.
-                    if key not in self.rows or not isinstance(subject.source, str):
+                    if key not in self.rows or not known:
                         raise self._lacks(
                             f"{cell.metric.name} of {cell.method.name} for {subject.name} on sample {name} "
                             f"of {plan.dataset} (seed {plan.recipe.seed}, settings {cell.settings}, "
@@ -104,18 +137,26 @@ class Replay:
     def manifest(self) -> dict[str, Any]:
         return self.recording.manifest
 
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return self.recording.tables
+    def contents(self) -> Contents:
+        return self.recording.tables, self.recording.files
+
+    @cached_property
+    def _curves(self) -> dict[Any, Row]:
+        stored = self.recording.tables.get("curves", curve_points([]))
+        x, y = stored["fraction"].to_numpy(), stored["probability"].to_numpy()
+        return {
+            key: {"fractions": x[points].tolist(), "curve": y[points].tolist()}
+            for key, points in stored.groupby(KEY).indices.items()
+        }
 
     def _with_curves(self, rows: list[Row]) -> list[Row]:
-        stored = self.recording.tables.get("curves", curve_points([]))
-        found = {
-            key: {"fractions": list(points["fraction"]), "curve": list(points["probability"])}
-            for key, points in stored.groupby(KEY)
-        }
-        return [
-            row | found.get(tuple(row[each] for each in KEY), dict.fromkeys(CURVE_COLUMNS)) for row in rows
-        ]
+        curved = []
+        for row in rows:
+            points = self._curves.get(tuple(row[each] for each in KEY))
+            if points is None and row["status"] == "ok" and row["metric"] in CURVED_METRICS:
+                raise self._lacks(f"the {row['metric']} curves of {row['method']} for {row['model']}")
+            curved.append(row | (points or dict.fromkeys(CURVE_COLUMNS)))
+        return curved
 
     def _ids(self, plan: Plan) -> list[str]:
         if plan.ids is not None:

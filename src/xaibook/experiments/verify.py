@@ -16,6 +16,7 @@ from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.recording import Recording
 from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings
+from xaibook.experiments.training import Trained, from_recording
 from xaibook.explainers.catalog import METHODS
 
 # On one score. Rounding can flip a ReLU that sits at zero, which moves a gradient map far more than itself.
@@ -36,8 +37,13 @@ def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str 
     """Recompute every row of `photos` random photos for each model and data set, bypassing the cache."""
     findings = Findings()
     for name in recording.altered():
-        findings.problems.append(f"The table {name} fails its checksum: it was altered after the run.")
-    draws = random.Random(seed)
+        findings.problems.append(f"{name} fails its checksum: it was altered after the run.")
+    draws, classifiers = random.Random(seed), from_recording(recording)
+    unkept = {name for name, each in classifiers.items() if not each.has_weights}
+    if unkept:
+        findings.notes.append(
+            f"Not checked: {len(unkept)} of the {len(classifiers)} trained models (weights not kept)."
+        )
     for dataset, rows, prints in _datasets_on_hand(recording, findings):
         probe = draws.sample(sorted(prints), min(photos, len(prints)))
         same_copy = all(dataset.read(name).fingerprint() == prints[name] for name in probe)
@@ -46,8 +52,8 @@ def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str 
                 f"{dataset.name}: this copy has another fingerprint, so means are compared."
             )
         count = photos if same_copy else photos * OTHER_COPY_FACTOR
-        for model, group in _draw(rows, count, draws):
-            pairs = _recompute(dataset, group, device, recording, findings)
+        for model, group in _draw(rows[~rows["model"].isin(unkept)], count, draws):
+            pairs = _recompute(classifiers.get(model, model), dataset, group, device, recording, findings)
             exact = pairs["fingerprint"] == pairs["sample"].map(prints)
             label = f"{dataset.name}, {model}"
             _compare_rows(label, pairs[exact], findings)
@@ -74,7 +80,7 @@ def _datasets_on_hand(
         on_hand = samples[samples["sample"].isin(dataset.ids)]
         if absent := len(samples) - len(on_hand):
             findings.notes.append(
-                f"{name}: {absent} of the {len(samples)} recorded photos are not in this copy."
+                f"{name}: {absent} of the {len(samples)} recorded images are not in this copy."
             )
         rows = scores[
             (scores["dataset"] == name) & (options == text) & scores["sample"].isin(on_hand["sample"])
@@ -93,7 +99,12 @@ def _draw(rows: pd.DataFrame, count: int, draws: random.Random) -> Iterator[tupl
 
 
 def _recompute(
-    dataset: Dataset, rows: pd.DataFrame, device: str, recording: Recording, findings: Findings
+    source: str | Trained,
+    dataset: Dataset,
+    rows: pd.DataFrame,
+    device: str,
+    recording: Recording,
+    findings: Findings,
 ) -> pd.DataFrame:
     """The recorded rows, with the fresh columns beside them as `value_now` and so on."""
 
@@ -103,7 +114,7 @@ def _recompute(
 
     model, seed, rule = rows[["model", "seed", "rule"]].iloc[0]
     ids = list(rows["sample"].unique())
-    plan = make_plan(model, named("method"), named("metric"), dataset, ids=ids, targets=rule, seed=seed)
+    plan = make_plan(source, named("method"), named("metric"), dataset, ids=ids, targets=rule, seed=seed)
     # Only the pairs that were recorded: a costly metric may have been run on some methods alone.
     recorded = set(rows[["method", "metric", "settings"]].itertuples(index=False, name=None))
     cells = [

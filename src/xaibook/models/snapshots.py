@@ -51,6 +51,10 @@ class Snapshots:
                 return int(step), torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         return None
 
+    def clear(self) -> None:
+        for path in self._newest_first():
+            path.unlink(missing_ok=True)
+
     def _newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("[0-9]*.pt"), reverse=True)
 

@@ -13,6 +13,7 @@ from xaibook.errors import DataMissing
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.recording import Recording, check_replaceable, read_recording
 from xaibook.experiments.runs import LiveRun, Replay
+from xaibook.experiments.training import Named, Trained, make_training
 from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
 from xaibook.report import claims
 from xaibook.report.statistics import Estimate
@@ -54,6 +55,21 @@ class Chapter:
         options = {"precision": self._chosen.precision} | options
         return self._run.table(make_plan(models, methods, metrics, data, n, **options), curves)
 
+    def train(
+        self, title: str, network: Named, data: Named, seed: int, *, keep: bool = False, **recipe: Any
+    ) -> Trained:
+        """Train a classifier, going on from the cache. A replay looks it up.
+
+        Args:
+            title: What figures call it. With the seed, it is the classifier's name in the long table.
+            network: "resnet_cbam", "densenet", "vit" or "swin", or a pair (network, settings).
+            data: The name of a data set that has splits, or a pair (name, options).
+            seed: It fixes the first weights and every batch.
+            keep: Save the weights with the results, for figures that need the model.
+            recipe: How to train, as the manual's page on training lists.
+        """
+        return self._run.train(make_training(title, network, data, seed, recipe), keep)
+
     def command(self, **changes: Any) -> str:
         """The command that computes this run, with any further parameters changed."""
         return self._chosen.command(self._name, **changes)
@@ -71,7 +87,8 @@ class Chapter:
         where = f"{manifest['hardware']}, torch {manifest['libraries']['torch']}"
         if self.mode == "compute":
             return f"The rows were computed by `{self.command()}` ({where})."
-        commit, minutes = manifest["commit"] or "unknown", manifest["compute_seconds"] / 60
+        commit = manifest["commit"] or "unknown"
+        minutes = (manifest["compute_seconds"] + manifest.get("training_seconds", 0)) / 60
         return (
             f"The rows are replayed from `{manifest['command']}` at commit `{commit[:7]}`, and took "
             f"{minutes:.0f} minutes to compute ({where}). Every statistic here is worked out afresh."
@@ -80,11 +97,12 @@ class Chapter:
     def conclude(self, evidence: Mapping[str, Estimate | str], departures: Sequence[str]) -> pd.DataFrame:
         """The ledger (see `report.judge`), empty at `quick`. It also saves the run in `results_dir`."""
         chosen = self._chosen
-        ledger = claims.judge(self._name.removesuffix("_controls"), evidence, departures)
+        ledger = claims.judge(self._name, evidence, departures)
         if chosen.profile == "quick":
             ledger = ledger.iloc[:0]
         if chosen.results_dir:
             about = {"chapter": self._name, "command": self.command(), "profile": chosen.profile}
             manifest = about | {"parameters": chosen.values} | self._run.manifest()
-            Recording(manifest, self._run.tables(), claims.as_records(ledger)).write(Path(chosen.results_dir))
+            tables, files = self._run.contents()
+            Recording(manifest, tables, claims.as_records(ledger), files).write(Path(chosen.results_dir))
         return ledger

@@ -18,7 +18,7 @@ def judge(paper: str, evidence: Mapping[str, Estimate | str], departures: Sequen
     """The ledger of the claims in data/published/<paper>_claims.csv.
 
     Args:
-        paper: The paper's name.
+        paper: The paper's name. With "_controls" after it, the claims that its second chapter tests.
         evidence: For each claim's id, its estimate, or a sentence that says why it was not run.
         departures: Each way in which the run differs from the paper's protocol.
     """
@@ -28,7 +28,13 @@ def judge(paper: str, evidence: Mapping[str, Estimate | str], departures: Sequen
     rows = []
     for claim in claims.itertuples():
         found = evidence[claim.id]
-        row = {"paper": paper, "id": claim.id, "claim": claim.claim, "published": claim.published, "n": 0}
+        row = {
+            "paper": paper.removesuffix("_controls"),
+            "id": claim.id,
+            "claim": claim.claim,
+            "published": claim.published,
+            "n": 0,
+        }
         if isinstance(found, str):
             rows.append(row | {"verdict": "not run", "reason": found})
             continue

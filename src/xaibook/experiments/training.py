@@ -1,0 +1,207 @@
+"""A classifier named by how it is trained, so that naming it trains and loads nothing."""
+
+import json
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+import torch
+
+from xaibook import settings
+from xaibook.datasets.catalog import load_dataset, source
+from xaibook.datasets.sample import Dataset
+from xaibook.errors import InputError, WeightsUnavailable, unknown
+from xaibook.experiments.recording import Recording
+from xaibook.models.classifying import predict, train_classifier
+from xaibook.models.devices import choose_device, hardware
+from xaibook.models.model import Model
+from xaibook.models.networks import NETWORKS
+from xaibook.models.snapshots import Snapshots
+from xaibook.seeding import derive_seed, fingerprint, global_seed
+
+VERSION = 1  # raise it whenever a network, the loop or a default changes: it is part of every stored key
+SPLITS = ("train", "val", "test")
+Named = str | tuple[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Training:
+    """All that decides a classifier's weights. Options are those that differ from the defaults."""
+
+    title: str
+    network: str
+    shape: dict[str, Any]
+    dataset: str
+    options: dict[str, Any]
+    recipe: dict[str, Any]
+    seed: int
+    version: int = VERSION
+
+    @property
+    def name(self) -> str:
+        return f"{self.title} (seed {self.seed})"
+
+    def as_json(self) -> str:
+        return json.dumps(vars(self), sort_keys=True)
+
+    def build(self, inputs: list[int], *, trained: bool) -> torch.nn.Module:
+        """The network for `inputs`: channels, classes and side. A trained one downloads no first weights."""
+        shape = self.shape | ({"start": None} if trained else {})
+        with global_seed(derive_seed(self.seed, self.network, "weights")):
+            return NETWORKS[self.network](*inputs, **shape)
+
+
+def make_training(title: str, network: Named, data: Named, seed: int, recipe: Mapping[str, Any]) -> Training:
+    (family, shape), (dataset, options) = (
+        (each, {}) if isinstance(each, str) else each for each in (network, data)
+    )
+    if family not in NETWORKS:
+        raise unknown("network", family, NETWORKS)
+    loader = settings.resolve("datasets", source(dataset).loader)
+    if "split" in options or "split_seed" not in settings.declared(loader):
+        raise InputError(f"Training needs all three splits of a data set that has them, not {data!r}.")
+    return Training(
+        title,
+        family,
+        settings.changed(family, NETWORKS[family], shape),
+        dataset,
+        settings.changed(dataset, loader, options),
+        settings.changed("training", train_classifier, recipe),
+        settings.checked("seed", seed, settings.Seed),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A trained classifier, which `Chapter.audit` takes as a model.
+
+    Attributes:
+        facts: Its number of `parameters`, each split's `counts` by class, the validation `history`, and the
+            `hardware` and `seconds` of the run, or of its last part if it was resumed.
+        predictions: The test split, with the columns `sample`, `label` and `predicted`.
+    """
+
+    training: Training
+    facts: dict[str, Any] = field(repr=False)
+    predictions: pd.DataFrame = field(repr=False)
+    weights: bytes | None = field(repr=False)  # a safetensors file
+
+    @property
+    def name(self) -> str:
+        """Its name in the long table: its title and its seed."""
+        return self.training.name
+
+    @property
+    def has_weights(self) -> bool:
+        """False in a replay, unless the chapter kept them."""
+        return self.weights is not None
+
+    @torch.inference_mode(False)
+    def model(self) -> Model:
+        """The classifier, on the CPU."""
+        if self.weights is None:
+            raise WeightsUnavailable(
+                f"The weights of {self.name} were not recorded. Set mode to compute, which trains it."
+            )
+        network = self.training.build(self.facts["inputs"], trained=True)
+        network.load_state_dict(safetensors.torch.load(self.weights))
+        return Model(network, self.name).eval()
+
+
+def from_recording(recording: Recording) -> dict[str, Trained]:
+    """The classifiers that a recorded run trained, by name."""
+    if "trainings" not in recording.tables:
+        return {}
+    predictions = dict(iter(recording.tables["predictions"].groupby("model")))
+    return {
+        row.model: Trained(
+            Training(**json.loads(row.training)),
+            json.loads(row.facts),
+            predictions[row.model].drop(columns="model").reset_index(drop=True),
+            recording.files.get(row.weights),
+        )
+        for row in recording.tables["trainings"].itertuples()
+    }
+
+
+def for_recording(
+    classifiers: Collection[Trained], kept: Collection[str]
+) -> tuple[dict[str, pd.DataFrame], dict[str, bytes]]:
+    """The tables that `from_recording` reads, and the weights files of the classifiers named in `kept`."""
+    rows, files = [], {}
+    for each in classifiers:
+        file = ""
+        if each.name in kept and each.weights is not None:
+            file = f"{each.training.network}-{fingerprint(each.training.as_json())[:8]}.safetensors"
+            files[file] = each.weights
+        rows.append([each.name, each.training.as_json(), json.dumps(each.facts), file])
+    if not rows:
+        return {}, {}
+    predictions = pd.concat(
+        [each.predictions.assign(model=each.name) for each in classifiers], ignore_index=True
+    )
+    trainings = pd.DataFrame(rows, columns=["model", "training", "facts", "weights"])
+    return {"trainings": trainings, "predictions": predictions}, files
+
+
+def train(training: Training, device: str = "auto", *, progress: bool = True) -> Trained:
+    """Train, going on from the cache. A finished run is only read."""
+    parts = {part: load_dataset(training.dataset, split=part, **training.options) for part in SPLITS}
+    key = (
+        json.dumps(vars(training) | {"title": ""}, sort_keys=True),
+        *(p.fingerprint() for p in parts.values()),
+    )
+    finished = Snapshots("finished", *key)
+    if (found := finished.latest()) is None:
+        steps = Snapshots(*key)
+        found = 0, _run(training, parts, steps, choose_device(device), progress)
+        finished.save(*found)
+        if finished.latest():
+            steps.clear()
+    test, state = parts["test"], found[1]
+    answers = {"sample": test.ids, "label": test.all_labels(), "predicted": state["predicted"].numpy()}
+    return Trained(training, state["facts"], pd.DataFrame(answers), safetensors.torch.save(state["weights"]))
+
+
+def _run(
+    training: Training,
+    parts: Mapping[str, Dataset],
+    snapshots: Snapshots,
+    device: torch.device,
+    progress: bool,
+) -> dict[str, Any]:
+    started, labels = time.perf_counter(), {name: part.all_labels() for name, part in parts.items()}
+    channels, side, _ = parts["train"][0].image.shape
+    inputs = [channels, max(map(max, labels.values())) + 1, side]
+    network = training.build(inputs, trained=False).to(device)
+    history = train_classifier(
+        network,
+        parts["train"],
+        parts["val"],
+        snapshots,
+        training.seed,
+        training.name,
+        progress,
+        **training.recipe,
+    )
+    # Rounded before any score is taken, so that the recorded weights are exactly the ones that were scored.
+    weights = {
+        name: (value.half() if value.ndim > 1 else value).cpu().contiguous()
+        for name, value in network.state_dict().items()
+    }
+    network.load_state_dict(weights)
+    predicted = predict(network, parts["test"]).argmax(1)
+    facts = {
+        "inputs": inputs,
+        "parameters": sum(weight.numel() for weight in network.parameters()),
+        "counts": {
+            name: torch.tensor(each).bincount(minlength=inputs[1]).tolist() for name, each in labels.items()
+        },
+        "history": history,
+        "hardware": hardware(device),
+        "seconds": round(time.perf_counter() - started),
+    }
+    return {"facts": facts, "predicted": predicted, "weights": weights}

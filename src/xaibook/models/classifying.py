@@ -1,0 +1,124 @@
+"""Training a classifier on a data set: its batches, its augmentation and its validation."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal
+
+import torch
+from sklearn.metrics import f1_score, recall_score
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from xaibook.datasets.sample import Dataset
+from xaibook.models.fitting import Course, Schedule, fit
+from xaibook.models.snapshots import Snapshots
+from xaibook.seeding import derive_seed
+
+Augment = Literal["none", "even", "rare_doubled"]
+RARE = 1000  # a class with fewer training images than this
+
+
+def train_classifier(
+    network: nn.Module,
+    train: Dataset,
+    val: Dataset,
+    snapshots: Snapshots,
+    seed: int,
+    label: str,
+    progress: bool,
+    *,
+    epochs: int = 1,
+    steps: int | None = None,
+    batch: int = 32,
+    rate: float = 1e-3,
+    decay: float = 0.05,
+    schedule: Schedule = "one_cycle",
+    balance: Literal["draws", "loss"] = "draws",
+    augment: Augment = "even",
+    monitor: Literal["balanced_accuracy", "f1_macro"] = "balanced_accuracy",
+    patience: int | None = None,
+    val_per_class: int | None = None,
+    mixed_precision: bool = False,
+) -> list[dict[str, float]]:
+    """Minimise the cross-entropy with AdamW, and keep the epoch with the best validation score.
+
+    Args:
+        epochs: The most epochs. Each ends with a validation.
+        steps: The steps of an epoch; by default, one pass through the images.
+        batch: The images of a step.
+        rate: The learning rate, or its peak.
+        decay: The weight decay.
+        schedule: "one_cycle" with 10% of warm-up; "cosine"; or "plateau", which halves the rate when the
+            validation loss has stalled for five epochs.
+        balance: "draws" draws each class in proportion to the fourth root of its count. "loss" takes each
+            image once an epoch, and weighs its loss by the inverse of its class's count.
+        augment: "even" turns an image with probability 0.7, flips it each way with 0.5 and adds noise of sd
+            0.05 with 0.3. "rare_doubled" doubles these for classes of under 1,000 images.
+        monitor: The validation score that picks the epoch.
+        patience: Stop after this many epochs without a better score.
+        val_per_class: Validate on at most this many images of each class.
+        mixed_precision: Train in bf16 on a CUDA device.
+    """
+    device, labels = next(network.parameters()).device, torch.tensor(train.all_labels())
+    val = _at_most(val, val_per_class)
+    counts = labels.bincount(minlength=predict(network.eval(), val[:1]).shape[1]).clamp(min=1)
+    weights = (len(labels) / (len(counts) * counts)).to(device) if balance == "loss" else None
+    steps = steps or math.ceil(len(train) / batch)
+
+    @lru_cache(maxsize=1)
+    def order(epoch: int) -> Tensor:
+        draws = torch.Generator().manual_seed(derive_seed(seed, str(epoch), "order"))
+        if balance == "draws":
+            return torch.multinomial(counts[labels] ** -0.75, steps * batch, True, generator=draws)
+        passes = math.ceil(steps * batch / len(labels))
+        return torch.cat([torch.randperm(len(labels), generator=draws) for _ in range(passes)])
+
+    def loss(step: int) -> Tensor:
+        epoch, place = divmod(step, steps)
+        chosen = order(epoch)[place * batch : (place + 1) * batch]
+        rare = (counts[labels[chosen]] < RARE) & (augment == "rare_doubled")
+        images = [train[index].image for index in chosen.tolist()]
+        if augment != "none":
+            images = list(map(augmented, images, (1 + rare).tolist()))
+        with torch.autocast("cuda", torch.bfloat16, mixed_precision and device.type == "cuda"):
+            return cross_entropy(network(_stacked(images, device)), labels[chosen].to(device), weights)
+
+    def validate() -> dict[str, float]:
+        logits, truth = predict(network, val), torch.tensor(val.all_labels())
+        scoring = {"labels": truth.unique().tolist(), "average": "macro", "zero_division": 0}
+        return {
+            "loss": cross_entropy(logits, truth, None if weights is None else weights.cpu()).item(),
+            "balanced_accuracy": float(recall_score(truth, logits.argmax(1), **scoring)),
+            "f1_macro": float(f1_score(truth, logits.argmax(1), **scoring)),
+        }
+
+    network.to(memory_format=torch.channels_last)
+    course = Course(epochs, steps, rate, decay, schedule, monitor, patience)
+    return fit(network, course, loss, validate, snapshots, seed=seed, label=label, progress=progress)
+
+
+def augmented(image: Tensor, boost: float = 1.0) -> Tensor:
+    turn, across, down, noise = (torch.rand(4) < boost * torch.tensor([0.7, 0.5, 0.5, 0.3])).tolist()
+    image = image.rot90(int(torch.randint(1, 4, ())) if turn else 0, (1, 2))
+    image = image.flip([axis for axis, flipped in ((2, across), (1, down)) if flipped])
+    return (image + 0.05 * torch.randn_like(image)).clamp(0, 1) if noise else image
+
+
+@torch.no_grad()
+def predict(network: nn.Module, data: Dataset, batch: int = 32) -> Tensor:
+    """The logits of every sample, on the CPU."""
+    device = next(network.parameters()).device
+    parts = ([sample.image for sample in data[start : start + batch]] for start in range(0, len(data), batch))
+    return torch.cat([network(_stacked(images, device)).float().cpu() for images in parts])
+
+
+def _stacked(images: Sequence[Tensor], device: torch.device) -> Tensor:
+    return torch.stack(list(images)).to(device, memory_format=torch.channels_last)
+
+
+def _at_most(data: Dataset, per_class: int | None) -> Dataset:
+    by_class: dict[int, list[str]] = {}
+    for name, label in zip(data.ids, data.all_labels(), strict=True):
+        by_class.setdefault(label, []).append(name)
+    return data.only([name for names in by_class.values() for name in names[:per_class]])
