@@ -4,7 +4,9 @@ import re
 import tarfile
 import threading
 import zipfile
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -73,6 +75,16 @@ def test_data_get_downloads_once_with_progress(server, monkeypatch, tmp_path):
     assert server.asked == ["/a.tgz"]
     assert xb.load_dataset("imagenette")[0].label == 0
     assert [path.name for path in (tmp_path / "data").iterdir()] == ["imagenette"]
+
+
+def test_wafer_maps_download_and_a_failure_names_the_other_source(server, monkeypatch):
+    pickled = (Path(__file__).parent / "pickles/python2-pandas0.19.pkl").read_bytes()
+    archive = server.offer("wm811k-wafer-map", zipped("LSWMD.pkl", pickled))
+    monkeypatch.setitem(catalog.DATASETS, "wm811k", replace(catalog.DATASETS["wm811k"], archives=(archive,)))
+    server.cut.add("/wm811k-wafer-map")
+    assert "MIR-WM811K.zip" in str(CliRunner().invoke(app, ["data", "get", "wm811k"]).exception)
+    server.cut.clear()
+    assert CliRunner().invoke(app, ["data", "get", "wm811k"]).stdout == "wm811k is on hand: 4 images.\n"
 
 
 def test_a_broken_connection_leaves_no_data_and_keeps_finished_archives(server, tmp_path):

@@ -1,6 +1,6 @@
 """The columns of a pickled pandas DataFrame, read without running any code that the file names.
 
-NumPy's arrays are rebuilt. pandas' classes become inert holders, so that a file of any age reads the same.
+NumPy's arrays are rebuilt. pandas' classes become inert holders, so that no old pandas is needed.
 """
 
 import pickle
@@ -25,6 +25,9 @@ class _Held:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __call__(self, *arguments: Any) -> "_Held":
+        return _Held(*arguments)  # pandas 1.3 makes its blocks through a partial
+
 
 def _empty_array(kind: object, shape: object, code: object) -> np.ndarray:
     """NumPy's first step in unpickling. The real `ndarray` is withheld: it can read any address."""
@@ -35,11 +38,7 @@ def _latin1(text: str, encoding: str) -> bytes:
     return text.encode("latin1")
 
 
-_PANDAS = {
-    "DataFrame", "BlockManager", "_unpickle_block", "_new_Index", "Index", "RangeIndex", "Int64Index",
-    # pandas 3 holds text, column names included, in an array of its own.
-    "__pyx_unpickle_NDArrayBacked", "StringArray", "StringDtype",
-}  # fmt: skip
+_PANDAS = "DataFrame BlockManager _unpickle_block new_block _new_Index Index RangeIndex Int64Index"
 _ADMITTED: dict[tuple[str, str], Any] = {
     ("numpy", "ndarray"): None,
     ("numpy", "dtype"): np.dtype,
@@ -50,8 +49,9 @@ _ADMITTED: dict[tuple[str, str], Any] = {
     ("builtins", "bytes"): lambda: b"",
     ("builtins", "object"): None,
     ("copyreg", "_reconstructor"): _Held,
+    ("functools", "partial"): _Held,
     ("_codecs", "encode"): _latin1,
-    **{("pandas", name): _Held for name in _PANDAS},
+    **{("pandas", name): _Held for name in _PANDAS.split()},
 }
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
@@ -88,15 +88,9 @@ def _columns(frame: _Held) -> dict[str, np.ndarray]:
         axes, blocks = layout["axes"], [(each["values"], each["mgr_locs"]) for each in layout["blocks"]]
     else:
         axes, blocks = manager.arguments[1], [each.arguments[:2] for each in manager.arguments[0]]
-    names = _plain(axes[0].arguments[1]["data"])
+    names = axes[0].arguments[1]["data"]
     return {
         str(name): column
         for values, places in blocks
-        for name, column in zip(names[places], np.atleast_2d(_plain(values)), strict=True)
+        for name, column in zip(names[places], values, strict=True)
     }
-
-
-def _plain(values: Any) -> np.ndarray:
-    if isinstance(values, np.ndarray):
-        return values
-    return next(part for part in values.state if isinstance(part, np.ndarray))
