@@ -79,7 +79,7 @@ def test_curves_are_recorded_and_times_are_not_verified(recorded, tmp_path):
     assert np.trapezoid(table["curve"][0], table["fractions"][0]) == pytest.approx(table["value"][0])
     Recording(run.manifest(), run.contents()[0], []).write(tmp_path / "results")
     recording = read_recording(tmp_path / "results")
-    pd.testing.assert_frame_equal(Replay(recording, "").table(plan, curves=True), table)
+    pd.testing.assert_frame_equal(Replay(recording, "").table(plan, curves=True), table, rtol=1e-3)
     assert recording.manifest["precision"] == "fp32"
     found = verify(recording)
     assert (found.problems, found.rows) == ([], 2 * 3 + 1)

@@ -17,8 +17,11 @@ from xaibook.experiments.training import Trained, Training, for_recording, from_
 from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.seeding import fingerprint
 
-CURVE_DECIMALS = 4
 Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
+
+
+def _rounded(probability: float) -> float:
+    return float(f"{probability:.4g}")
 
 
 def _options(plan: Plan) -> str:
@@ -97,7 +100,9 @@ class LiveRun:
         }
         # Curves would be most of a recording: it keeps those that were asked for, rounded.
         points = curve_points(row for key, row in self.rows.items() if key in self.with_curves)
-        tables |= {} if points.empty else {"curves": points.round({"probability": CURVE_DECIMALS})}
+        tables |= (
+            {} if points.empty else {"curves": points.assign(probability=points["probability"].map(_rounded))}
+        )
         trainings, files = for_recording(self.classifiers.values(), self.kept)
         return tables | trainings, files
 

@@ -1,0 +1,98 @@
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import xaibook as xb
+from xaibook.datasets.sample import Dataset
+from xaibook.models import fitting
+from xaibook.models.classifying import augmented, train_classifier
+from xaibook.models.fitting import Course, fit
+from xaibook.models.snapshots import Snapshots
+
+
+def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience=None, epochs=4):
+    """Fits y = 3x, with dropout and random batches. Returns the network, its history and the steps run."""
+    torch.manual_seed(0)
+    network, steps = nn.Sequential(nn.Dropout(0.1), nn.Linear(1, 1)), []
+
+    def loss(step):
+        if step == stop_at:
+            raise KeyboardInterrupt
+        steps.append(step)
+        x = torch.randn(32, 1)
+        return (network(x) - 3 * x).square().mean()
+
+    def validate():
+        weight = network[1].weight.item()
+        score = scores.pop(0) if scores else -abs(weight - 3)
+        return {"score": score, "loss": -score, "weight": weight}
+
+    course = Course(epochs, 25, 0.1, 0.0, schedule, "score", patience)
+    history = fit(network, course, loss, validate, Snapshots(key), seed=1, label="", progress=False)
+    return network, history, steps
+
+
+@pytest.mark.parametrize("schedule", ["one_cycle", "cosine", "plateau"])
+def test_a_resumed_run_repeats_an_unbroken_one_exactly(monkeypatch, schedule):
+    whole, history, _ = regression("whole", schedule)
+    assert whole[1].weight.item() == pytest.approx(2.7, abs=0.3)  # dropout shrinks it by a tenth
+    monkeypatch.setattr(fitting, "SNAPSHOT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        regression("broken", schedule, stop_at=37)
+    resumed, its_history, steps = regression("broken", schedule)
+    assert steps == list(range(37, 100))
+    assert its_history == history
+    assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_it_stops_early_and_keeps_the_best_epoch():
+    network, history, steps = regression("a", scores=[0.1, 0.5, 0.4, 0.5, 0.9], patience=2, epochs=9)
+    assert (len(history), len(steps)) == (4, 100)
+    assert network[1].weight.item() == history[1]["weight"] != history[3]["weight"]
+    assert not network.training
+
+
+def test_a_diverged_run_says_so_and_progress_shows(capsys):
+    network, course = nn.Linear(1, 1), Course(1, 10, 0.1, 0.0, "one_cycle", "score", None)
+    with pytest.raises(xb.XaibookError, match="diverged at step 3"):
+        fit(
+            network,
+            course,
+            lambda step: network.bias.sum() / (3 - step),
+            dict,
+            Snapshots(),
+            seed=0,
+            label="a line",
+        )
+    assert "Training a line" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("balance", "rare_share"), [("draws", 1 / 4), ("loss", 1 / 82)])
+def test_how_often_a_rare_class_is_drawn(balance, rare_share):
+    labels, read = {str(number): int(number < 2) for number in range(164)}, Counter()
+
+    def reader(counter):
+        def sample(name):
+            counter[labels[name]] += 1
+            return xb.Sample(name, torch.full((1, 2, 2), float(labels[name])), labels[name])
+
+        return Dataset("", list(labels), sample, labels=labels)
+
+    network = nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
+    options = {"steps": 82, "rate": 0.1, "balance": balance}
+    history = train_classifier(network, reader(read), reader(Counter()), Snapshots(), 0, "", False, **options)
+    assert read[1] / read.total() == pytest.approx(rare_share, rel=0.1)  # 81 ** 0.25 = 3
+    assert history[0]["balanced_accuracy"] == 1
+
+
+def test_augmentation_reaches_all_eight_symmetries_and_adds_noise_at_its_rate():
+    image = torch.tensor([[[0.0, 0.4], [0.6, 1.0]]]).repeat_interleave(2, 1).repeat_interleave(2, 2)
+    for boost, noisy in ((1, 0.3), (2, 0.6)):
+        copies = [augmented(image, boost) for _ in range(1000)]
+        clean = [tuple(each.flatten().tolist()) for each in copies if len(each.unique()) == 4]
+        assert 1 - len(clean) / 1000 == pytest.approx(noisy, abs=0.05)
+        assert len(set(clean)) == (8 if boost == 1 else 3)  # doubled, it always turns and always flips twice
+        assert all(0 <= each.min() <= each.max() <= 1 for each in copies)
