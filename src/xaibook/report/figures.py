@@ -1,6 +1,5 @@
 """Dot plots: one panel a backbone, each its own image so that they stack on a phone."""
 
-import io
 import math
 from collections.abc import Mapping
 
@@ -9,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from xaibook.explainers.catalog import CONTROLS
-from xaibook.report.display import Shown, figure, image_tag, wrapping_row
+from xaibook.report.charts import WIDTH, panel_tag
+from xaibook.report.display import Shown, figure, wrapping_row
 from xaibook.report.names import CONTROL_GREY, method_colour, method_title
 from xaibook.report.scores import Scores
 from xaibook.report.tables import Published, published_value, why_empty
@@ -29,13 +29,10 @@ def dot_plot(
     panels = []
     for backbone in first.backbones:
         height = 1.25 + len(first.methods) * (0.16 + 0.08 * len(series))
-        panel = Figure(figsize=(4.1, height), layout="constrained")
+        panel = Figure(figsize=(WIDTH, height), layout="constrained")
         _draw(panel.subplots(), series, backbone, published or {})
         _legend(panel, series, bool(published))
-        encoded = io.BytesIO()
-        panel.savefig(encoded, format="png", dpi=180, metadata={"Software": None})
-        style = "flex:1 1 300px;min-width:0;max-width:min(100%,440px);align-self:start"
-        panels.append(image_tag(encoded.getvalue(), "png", _alt_text(series, backbone), style))
+        panels.append(panel_tag(panel, _alt_text(series, backbone)))
     return figure(wrapping_row(panels), caption)
 
 

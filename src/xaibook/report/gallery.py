@@ -13,6 +13,7 @@ from scipy.ndimage import binary_erosion
 from xaibook.report.display import Shown, figure, image_tag, wrapping_row
 from xaibook.report.names import method_title
 
+_SIDE = 256
 _OUTLINE = (0.0, 0.85, 0.45)
 _KEY = (
     "Each map has its own scale, cut at its 99.5th percentile. Unsigned maps run from black (0) to pale "
@@ -20,15 +21,18 @@ _KEY = (
 )
 
 
-def gallery(rows: Iterable[tuple[str, Any, Any, Mapping[str, Any]]], caption: str = "") -> Shown:
+def gallery(
+    rows: Iterable[tuple[str, Any, Any, Mapping[str, Any]]], caption: str = "", noun: str = "Photo"
+) -> Shown:
     """A strip of tiles for each (heading, image, mask, maps by method).
 
     The image is (C, H, W) in [0, 1] and each map (H, W). The mask, drawn as a green outline, may be None.
+    `noun` labels the image.
     """
     strips = []
     for heading, image, mask, maps in rows:
         photo = np.asarray(image, dtype=float).transpose(1, 2, 0)
-        tiles = [_tile(np.broadcast_to(photo, (*photo.shape[:2], 3)), mask, "Photo", f"Photo: {heading}")]
+        tiles = [_tile(np.broadcast_to(photo, (*photo.shape[:2], 3)), mask, noun, f"{noun}: {heading}")]
         for method, values in maps.items():
             title, values = method_title(method), np.asarray(values, dtype=float)
             empty = not np.isfinite(values).all() or values.min() == values.max()
@@ -46,9 +50,11 @@ def _coloured(values: np.ndarray) -> np.ndarray:
 
 
 def _tile(colours: np.ndarray, mask: Any, label: str, alt: str) -> str:
-    colours = colours.copy()
+    # A small image is enlarged here, where its pixels can stay sharp.
+    blocks = np.ones([max(1, _SIDE // side) for side in colours.shape[:2]])
+    colours = np.kron(colours, blocks[..., None])
     if mask is not None:
-        inside = np.asarray(mask, dtype=bool)
+        inside = np.kron(np.asarray(mask), blocks).astype(bool)
         colours[inside & ~binary_erosion(inside, iterations=2, border_value=1)] = _OUTLINE
     encoded = io.BytesIO()
     Image.fromarray((colours.clip(0, 1) * 255).round().astype(np.uint8)).save(encoded, "JPEG", quality=88)

@@ -1,5 +1,6 @@
 """What readers see in place of identifiers, and each method's colour."""
 
+import re
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -27,6 +28,9 @@ _DATASETS = {
     "voc": "VOC",
     "photos": "packaged photos",
     "scenes": "packaged scenes",
+    "wm811k": "WM-811K",
+    "simulated_wafers": "simulated wafers",
+    "mvtec": "MVTec AD",
 }
 
 # From Paul Tol's colour-blind-safe schemes. A mark always has its method's name beside it too.
@@ -45,6 +49,12 @@ _COLOURS = {
     "rollout": "#AA4499",
 }
 CONTROL_GREY = "#777777"
+SERIES_COLOURS = ("#004488", "#997700", "#228833", "#000000")  # for what is not a method, such as a fill
+
+
+def without_seed(name: str) -> str:
+    """A trained classifier's title."""
+    return re.sub(r" \(seed \d+\)$", "", name)
 
 
 def backbone_title(name: str) -> str:

@@ -11,11 +11,12 @@ def read_published(name: str) -> pd.DataFrame:
     folder = paths.project_dir() / "data" / "published"
     if not (folder / f"{name}.csv").is_file():
         raise unknown("published table", name, sorted(path.stem for path in folder.glob("*.csv")))
-    return pd.read_csv(folder / f"{name}.csv", dtype={"id": str})
+    return pd.read_csv(folder / f"{name}.csv", dtype={"id": str}).fillna({"method": ""})
 
 
 def published(paper: str, metric: str) -> dict[tuple[str, str], float]:
-    """A paper's means by (backbone title, method). The backbone "all" holds what applies to every one.
+    """A paper's means by (backbone title, method). The backbone "all" holds what applies to every one,
+    and the method "" what belongs to the model alone.
 
     Where the authors' records and a summary of the paper differ, the records count.
     """

@@ -13,7 +13,7 @@ from xaibook.experiments.table import decode_settings
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.metrics.catalog import METRICS, MetricEntry
 from xaibook.report.names import backbone_title
-from xaibook.report.statistics import Estimate, mean_interval, rate_gap_interval, rate_interval
+from xaibook.report.statistics import Estimate, extreme, mean_interval, rate_gap_interval, rate_interval
 
 Cell = tuple[str, str]  # a backbone and a method
 _PHOTO = ["dataset", "sample"]
@@ -36,7 +36,7 @@ class Scores:
         if self.rows.duplicated(["backbone", "method", *_PHOTO]).any():
             raise InputError(
                 "A sample has two rows for one backbone and method, and would count twice. "
-                "Keep one seed, and one set of each method's settings."
+                "Keep one seed, and one set of each method's settings: see over_seeds and select."
             )
         self.metric = metric
         self.entry = METRICS.get(metric) or MetricEntry("", metric, "own", "higher", (-math.inf, math.inf))
@@ -54,6 +54,23 @@ class Scores:
         """The mean of the rows that are `ok`, with how many were not."""
         return self._estimate(self.cell(backbone, method)["value"].to_numpy(), level)
 
+    def values(self, backbone: str, method: str) -> pd.Series:
+        """The values by sample id. A degenerate map scores as the random control does."""
+        return self._ranked_values(backbone, method).droplevel("dataset")
+
+    def curve(self, backbone: str, method: str) -> dict[float, Estimate]:
+        """The mean probability at each share removed or inserted. The audit needs `curves=True`."""
+        if "curve" not in self.rows:
+            raise InputError("This table has no curves. Pass curves=True to the audit.")
+        rows = self.cell(backbone, method).dropna(subset="curve")
+        if rows.empty:
+            return {}
+        points = np.array(list(rows["curve"])).T
+        return {
+            at: mean_interval(each, bounds=(0, 1))
+            for at, each in zip(rows["fractions"].iloc[0], points, strict=True)
+        }
+
     def gap(self, first: Cell, second: Cell, level: float = 0.95) -> Estimate:
         """`first` less `second`, paired by sample. A degenerate map scores as the random control does."""
         one, other = self._ranked_values(*first).align(self._ranked_values(*second), join="inner")
@@ -63,14 +80,14 @@ class Scores:
     def smallest_gap(self, pairs: Sequence[tuple[Cell, Cell]]) -> Estimate:
         """The least of several gaps, with a Bonferroni-corrected interval. It needs all of them."""
         gaps = [self.gap(*pair, level=1 - 0.05 / len(pairs)) for pair in pairs]
-        return _extreme(gaps, np.min) if all(gap.n for gap in gaps) else Estimate()
+        return extreme(gaps, np.min) if all(gap.n for gap in gaps) else Estimate()
 
     def highest_mean(self) -> Estimate:
         """The highest mean of any method on any backbone, with a Bonferroni-corrected interval."""
         methods = [name for name in self.methods if name not in CONTROLS]
         cells = [(each, name) for each in self.backbones for name in methods if self.mean(each, name).n]
         means = [self.mean(*cell, level=1 - 0.05 / len(cells)) for cell in cells]
-        return _extreme(means, np.max) if means else Estimate()
+        return extreme(means, np.max) if means else Estimate()
 
     def beating(self, backbone: str, control: str) -> list[str]:
         """The methods whose paired interval lies wholly on the better side of a control's score."""
@@ -110,8 +127,3 @@ class Scores:
                 f'{method} has degenerate maps. To rank it, add the "random" control to the audit.'
             )
         return rows["value"].mask(degenerate, chance)
-
-
-def _extreme(estimates: Sequence[Estimate], pick: Any) -> Estimate:
-    means, lows, highs, _, _ = zip(*estimates, strict=True)
-    return estimates[means.index(pick(means))]._replace(low=float(pick(lows)), high=float(pick(highs)))

@@ -1,7 +1,8 @@
 """Means with their intervals."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -28,6 +29,12 @@ class Estimate(NamedTuple):
     def side(self) -> str:
         """Words for a difference that stay true: which side of 0 the whole interval is on."""
         return "above" if self.low > 0 else "below" if self.high < 0 else "not distinguishable from"
+
+
+def extreme(estimates: Sequence[Estimate], pick: Any) -> Estimate:
+    """The least or the greatest of several estimates, with the same pick of their intervals' ends."""
+    means, lows, highs, _, _ = zip(*estimates, strict=True)
+    return estimates[means.index(pick(means))]._replace(low=float(pick(lows)), high=float(pick(highs)))
 
 
 def rounded(value: float) -> str:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from xaibook.explainers.catalog import CONTROLS
 from xaibook.report.display import Shown
-from xaibook.report.names import backbone_title, dataset_title, method_title
+from xaibook.report.names import backbone_title, dataset_title, method_title, without_seed
 from xaibook.report.scores import Scores
 from xaibook.report.statistics import Estimate, rounded
 
@@ -33,11 +33,13 @@ def _html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: s
 
 
 def table(rows: Iterable[Sequence[object]], header: Sequence[str], caption: str) -> Shown:
-    """Any rows of text, numbers and estimates."""
+    """Any rows of text, numbers and estimates. None and NaN show as a dash."""
 
     def cell(value: object) -> str:
         if isinstance(value, Estimate):
             return _estimate(value)
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return "–"
         return escape(rounded(value) if isinstance(value, float) else str(value))
 
     return _html_table(header, ([cell(value) for value in row] for row in rows), caption)
@@ -99,8 +101,10 @@ def why_empty(statuses: pd.Series) -> str:
 
 
 def status_table(rows: pd.DataFrame) -> Shown:
-    """Why rows of a long table have no value, counted in photos."""
-    unscored = rows.assign(backbone=rows["model"].map(backbone_title)).query("status != 'ok'")
+    """Why rows of a long table have no value, counted in images."""
+    unscored = rows.assign(backbone=rows["model"].map(without_seed).map(backbone_title)).query(
+        "status != 'ok'"
+    )
     listed = []
     for (status, detail, dataset), group in unscored.groupby(["status", "detail", "dataset"]):
         parts = []
@@ -110,13 +114,13 @@ def status_table(rows: pd.DataFrame) -> Shown:
         reason = f"{status.replace('_', ' ').capitalize()}: {detail}"
         listed.append([reason, dataset_title(dataset), " on ".join(parts), group["sample"].nunique()])
     caption = f"{len(unscored):,} of the {len(rows):,} rows have no value."
-    return table(listed, ["Reason", "Data", "Affects", "Photos"], caption)
+    return table(listed, ["Reason", "Data", "Affects", "Images"], caption)
 
 
 def ledger_table(ledger: pd.DataFrame) -> Shown:
     """Claims with their verdicts. Each claim opens to show the reason."""
     if ledger.empty:
-        text = "This run gives no verdicts: the quick profile has too few photos for any."
+        text = "This run gives no verdicts: the quick profile has too few images for any."
         return Shown(f"<p>{text}</p>", text)
     rows = []
     for claim in ledger.astype(dict.fromkeys(["published", "measured", "low", "high"], float)).itertuples():
@@ -130,9 +134,23 @@ def ledger_table(ledger: pd.DataFrame) -> Shown:
                 f'<span class="xb-verdict xb-{verdict.replace(" ", "-")}">{verdict}</span>',
             ]
         )
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in ledger["verdict"].value_counts().items())
     caption = (
-        f"{len(ledger)} claims: {counts}. Where a claim compares two scores, the numbers are their "
+        f"{_tally(ledger)}. Where a claim compares two scores, the numbers are their "
         "difference. Open a claim to see what was measured."
     )
     return _html_table(["Claim", "Paper", "Measured", "Verdict"], rows, caption, "xb-ledger")
+
+
+def folded_ledger(ledger: pd.DataFrame) -> str:
+    """HTML for the front page: the count of each verdict, which opens to show the claims."""
+    shown = ledger_table(ledger)._repr_html_()
+    return (
+        shown
+        if ledger.empty
+        else f'<details class="xb-fold"><summary>{_tally(ledger)}</summary>{shown}</details>'
+    )
+
+
+def _tally(ledger: pd.DataFrame) -> str:
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in ledger["verdict"].value_counts().items())
+    return escape(f"{len(ledger)} claims: {counts}")
