@@ -4,12 +4,15 @@ parts:
   - caption: The trials
     chapters:
       - file: transfer
+      - file: wafer
+      - file: wafer_controls
   - caption: Manual
     chapters:
       - file: manual/running
       - file: manual/profiles
       - file: manual/data
       - file: manual/methods
+      - file: manual/training
       - file: manual/extending
       - file: manual/results
       - file: manual/scaling

@@ -35,7 +35,9 @@ def test_list():
 
 def test_claims_prints_the_recorded_ledger():
     ledger = json.loads(run("claims", "--json").stdout)
-    assert {row["id"][0] for row in ledger} == set("123456789")
+    numbers = {(row["paper"], int(row["id"].rstrip("abcde"))) for row in ledger}
+    assert numbers == {("transfer", n) for n in range(1, 10)} | {("wafer", n) for n in range(1, 21)}
+    assert all(row["n"] for row in ledger if row["paper"] == "wafer" and row["id"] != "10")
     assert all(row["reason"] and (row["measured"] is None) == (row["verdict"] == "not run") for row in ledger)
     text = run("claims").stdout
     assert all(f"[{row['verdict']}]  {row['claim']}" in text for row in ledger)
@@ -78,6 +80,8 @@ def test_recorded_results_are_intact_and_come_from_committed_code(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", recorded_chapters())
 def test_recorded_rows_are_what_the_code_computes(real_data, name):
+    if name.startswith("wafer") and not (real_data / "wm811k").is_dir():
+        pytest.skip("XAIBOOK_DATA does not hold wm811k")
     found = verify(read_recording(paths.results_dir() / name), photos=2)
     assert found.problems == []
     assert found.rows > 100
@@ -93,7 +97,9 @@ def test_a_warning_fails_the_build(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Setting backward hooks")
-@pytest.mark.parametrize("page", ["README.md", "book/manual/extending.md", "book/manual/api.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"book/manual/{name}.md" for name in ("extending", "training", "api"))]
+)
 def test_the_manuals_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec("\n".join(blocks), namespace := {})

@@ -97,12 +97,16 @@ def test_plain_papermill_gets_the_same_checks(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", chapters())
-def test_each_chapter_computes_at_quick_with_no_data_and_gives_no_verdicts(tmp_path, name):
-    done = run("run", name, "--profile", "quick", "-p", "seed", 2, "-p", "gallery", "false", cwd=tmp_path)
+def test_each_chapter_computes_at_quick_with_no_data_and_gives_no_verdicts(tmp_path, tmp_path_factory, name):
+    shared = tmp_path_factory.getbasetemp() / "quick-cache"  # a paper's two chapters train the same networks
+    changes = "-p", "seed", 2, "-p", "gallery", "false"
+    done = run("run", name, "--profile", "quick", *changes, cwd=tmp_path, XAIBOOK_CACHE=shared)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
     recording = read_recording(tmp_path / "runs" / f"{name}-quick")
-    assert set(recording.tables["scores"]["status"]) - {"not_applicable", "degenerate"} == {"ok"}
+    assert set(recording.tables["scores"]["status"]) - {"not_applicable", "degenerate", "no_annotation"} == {
+        "ok"
+    }
     assert (recording.claims, recording.manifest["seeds"]) == ([], [2])
     assert nbformat.read(tmp_path / "runs" / f"{name}-quick.ipynb", 4).cells[-1].outputs
 

@@ -123,7 +123,17 @@ def test_the_chapter_shows_figures_maths_and_links(page):
     assert download.value.path().read_bytes() == (ROOT / "notebooks/transfer.ipynb").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["transfer", "manual/methods"])
+@pytest.mark.parametrize(("name", "plots"), [("wafer", 20), ("wafer_controls", 7)])
+def test_the_wafer_chapters_draw_from_the_recording_and_name_what_is_simulated(page, name, plots):
+    page.goto(f"{name}.html", wait_until="networkidle")
+    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
+    assert sum(alt.startswith("Plot of") for _, alt in images) >= plots
+    assert all(width > 100 and alt and "nan" not in alt.split() for width, alt in images)
+    expect(page.locator("article")).to_contain_text("simulated. For real ones, run: xaibook data get wm811k")
+    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
+
+
+@pytest.mark.parametrize("name", ["transfer", "wafer", "manual/methods"])
 def test_maths_is_typeset(page, name):
     page.goto(f"{name}.html", wait_until="networkidle")
     expect(page.locator("mjx-container").first).to_be_visible()
@@ -151,6 +161,8 @@ def test_search_finds_a_word(page):
 def test_the_front_page_recomputes_the_recorded_ledger(page):
     stored = json.loads(run("claims", "--json").stdout)
     page.goto("index.html")
+    for fold in page.locator(".xb-fold > summary").all():
+        fold.click()
     assert page.locator(".xb-verdict").all_inner_texts() == [row["verdict"] for row in stored]
     measured = [f"{row['measured']:.2f}".replace("-", "−") for row in stored if row["n"]]
     assert page.locator(".xb-ledger .xb-number b").all_inner_texts() == measured

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
 from xaibook import paths
 from xaibook.datasets.catalog import load_dataset
-from xaibook.errors import DataMissing
+from xaibook.errors import DataMissing, unknown
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.recording import Recording, check_replaceable, read_recording
 from xaibook.experiments.runs import LiveRun, Replay
@@ -17,6 +17,8 @@ from xaibook.experiments.training import Named, Trained, make_training
 from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
 from xaibook.report import claims
 from xaibook.report.statistics import Estimate
+
+T = TypeVar("T")
 
 
 class Chapter:
@@ -46,6 +48,13 @@ class Chapter:
             self._run = Replay(read_recording(paths.results_dir() / name), self.command())
         else:
             self._run = LiveRun(chosen.device, chosen.batch_size, chosen.scheduler)
+
+    def choose(self, parameter: str, options: Mapping[str, T]) -> T:
+        """The option that a parameter names. Any other value is refused, with the nearest one."""
+        value = self._chosen.values[parameter]
+        if value not in options:
+            raise unknown(parameter, value, options)
+        return options[value]
 
     def audit(
         self, models: Any, methods: Any, metrics: Any, data: Any, n: int | None = None, **options: Any

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import nbformat
 import pandas as pd
@@ -18,7 +19,7 @@ from xaibook.publish.notebooks import chapters
 from xaibook.publish.pages import as_page
 from xaibook.report.claims import COLUMNS
 from xaibook.report.speed import speed_html
-from xaibook.report.tables import ledger_table
+from xaibook.report.tables import folded_ledger
 
 # Lists the files of the last build, so that the next one removes those and no others.
 INVENTORY = ".xaibook-files"
@@ -32,16 +33,19 @@ def build_site(profile: str, out: Path) -> Path:
         work = Path(temporary)
         book = _copy_sources(work)
         repository = yaml.safe_load((book / "_config.yml").read_bytes())["repository"]
-        claims = []
+        claims: dict[str, list[dict[str, Any]]] = {}
         for name, notebook in chapters().items():
             parameters = notebook.resolve({"profile": profile, "results_dir": work / "results" / name})
             print(f"Running {name} ({profile}, {parameters.mode})", file=sys.stderr)
             page = book / f"{name}.ipynb"
             notebook.execute(parameters, page)
             nbformat.write(as_page(nbformat.read(page, as_version=4), name, repository), page)
-            claims += read_recording(work / "results" / name).claims
-        ledger = ledger_table(pd.DataFrame(claims, columns=COLUMNS))
-        (work / "ledger.html").write_text(ledger._repr_html_(), "utf-8")
+            paper = name.removesuffix("_controls")
+            claims[paper] = claims.get(paper, []) + read_recording(work / "results" / name).claims
+        for paper, rows in claims.items():
+            (work / f"ledger-{paper}.html").write_text(
+                folded_ledger(pd.DataFrame(rows, columns=COLUMNS)), "utf-8"
+            )
         speed = json.loads((paths.results_dir() / "bench.json").read_bytes())
         (work / "speed.html").write_text(speed_html(speed), "utf-8")
         print("Binding the book", file=sys.stderr)

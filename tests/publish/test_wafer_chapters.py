@@ -1,0 +1,104 @@
+"""The wafer chapters' own cells, at settings that are too costly to run whole."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import xaibook as xb
+from xaibook import paths, report
+from xaibook.experiments.recording import read_recording
+from xaibook.experiments.training import from_recording, make_training
+from xaibook.models import networks
+from xaibook.publish.notebooks import chapters
+
+FEW = "simulated_wafers", {"per_class": 7}
+
+
+def run_training_cells(name, chapter_class, most=None, **parameters):
+    """The notebook's set-up, and the cells that train."""
+    cells = [cell.source for cell in chapters()[name].read().cells if cell.cell_type == "code"]
+    exec("\n".join(cells[:2]), namespace := {})
+    namespace |= parameters
+    exec(cells[2], namespace)
+    namespace["chapter"] = chapter_class(name, namespace["PROFILES"], namespace)
+    namespace |= {"both": ["deletion"], "rise": lambda masks, **settings: ("rise", settings | {"masks": 2})}
+    for source in [each for each in cells if "chapter.train(" in each][:most]:
+        exec(source, namespace)
+    return namespace
+
+
+class Planned(xb.Chapter):
+    def train(self, title, network, data, seed, keep=False, **recipe):
+        return make_training(title, network, data, seed, recipe)
+
+
+class OneStep(xb.Chapter):
+    def train(self, title, network, data, seed, keep=False, **recipe):
+        data = data if data[0] == "mvtec" else FEW
+        return super().train(title, network, data, seed, **recipe | {"epochs": 1, "steps": 1, "batch": 2})
+
+    def audit(self, models, methods, metrics, n, **options):
+        return super().audit(models, methods, [("deletion", {"steps": 1}), "mask_iou"], n=1, **options)
+
+
+def assert_grid(model, method, settings, side):
+    image = xb.load_dataset("simulated_wafers").read("Loc-1").image[None]
+    found = xb.explain(model, image, method, **settings)
+    assert torch.equal(xb.explain(model, image, method, pool=side, **settings), found)
+    with pytest.raises(xb.XaibookError, match=f"A grid of {side} cannot"):
+        xb.explain(model, image, method, pool=side + 1, **settings)
+
+
+@pytest.mark.slow
+def test_one_step_of_the_paper_profile_at_random_weights(tmp_path, monkeypatch):
+    for folder in ("test/good", "test/cut", "ground_truth/cut"):
+        (place := tmp_path / "data/mvtec/leather" / folder).mkdir(parents=True)
+        for number in range(7):
+            pixels = np.random.default_rng(number).integers(0, 2, (8, 8), np.uint8) * 255
+            Image.fromarray(pixels).save(place / f"{number}{'_mask' * ('truth' in folder)}.png")
+    monkeypatch.setattr(networks, "load_model", lambda name: xb.load_model(name, pretrained=False))
+    monkeypatch.setattr("xaibook.models.snapshots.Snapshots.save", lambda *_: None)  # gigabytes, at this size
+    cells = run_training_cells("wafer", OneStep, profile="paper", seeds=[42], split="per_seed")
+    assert cells["primary"]["Swin"].name == "Swin (seed 7)"
+    for family, (method, settings) in cells["NATIVE"].items():
+        classifier = cells["primary"][family]
+        assert classifier.facts["parameters"] == report.published("wafer", "parameters")[family, ""]
+        assert_grid(classifier.model(), method, settings, 16 if family == "ViT" else 2)
+    assert cells["inspectors"]["Swin"].facts["parameters"] == 27_520_892  # the paper's Table S13
+    assert set(cells["boundary_rows"]["status"]) - {"degenerate"} == {"ok"}
+
+
+def test_the_controls_paper_profile_has_the_published_recipe():
+    models = run_training_cells("wafer_controls", Planned, profile="paper")["models"]["binary"]
+    shared = {"balance": "loss", "augment": "rare_doubled", "mixed_precision": True}
+    assert models["ResNet+CBAM"][0].recipe == shared | {
+        "epochs": 50, "decay": 0, "schedule": "plateau", "patience": 10,
+    }  # fmt: skip
+    assert models["ViT"][0].recipe == shared | {
+        "epochs": 100, "batch": 64, "rate": 3e-4, "schedule": "cosine", "patience": 20, "monitor": "f1_macro",
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("profile", ["quick", "book", "paper"])
+def test_both_chapters_train_the_same_networks(profile):
+    controls = run_training_cells("wafer_controls", Planned, profile=profile)["models"]["binary"]
+    models = run_training_cells("wafer", Planned, most=1, profile=profile)["models"]
+    for family, its in controls.items():
+        assert [vars(each) | {"title": family} for each in its] == list(map(vars, models[family]))
+
+
+def test_the_recorded_networks_keep_the_papers_grids():
+    recorded = from_recording(read_recording(paths.results_dir() / "wafer"))
+    assert_grid(recorded["ViT (seed 42)"].model(), "rollout", {}, 16)
+    for family, layer in {
+        "Swin": "layers.3",
+        "ResNet+CBAM": None,
+        "DenseNet": "features.denseblock4",
+    }.items():
+        assert_grid(recorded[f"{family} (seed 42)"].model(), "grad_cam", {"layer": layer}, 2)
+
+
+def test_an_unknown_choice_is_refused_with_the_nearest():
+    with pytest.raises(xb.XaibookError, match="Did you mean 'narrow'"):
+        run_training_cells("wafer_controls", Planned, size="narow")
