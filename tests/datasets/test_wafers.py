@@ -22,8 +22,9 @@ PARTS = ("train", "val", "test")
 
 
 def plain_table(**columns):
-    with pd.option_context("future.infer_string", False):  # the official files predate Arrow's strings
-        return pd.DataFrame(columns)
+    """With objects in place of Arrow's strings, which the official files predate."""
+    table = pd.DataFrame({name: pd.Series(values, dtype=object) for name, values in columns.items()})
+    return table.set_axis(pd.Index(list(columns), dtype=object), axis=1)
 
 
 def write_table(folder, lots=150, **changes):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pytorch_grad_cam import GradCAM
 
 import xaibook as xb
 from xaibook import paths, report
@@ -97,6 +98,20 @@ def test_the_recorded_networks_keep_the_papers_grids():
         "DenseNet": "features.denseblock4",
     }.items():
         assert_grid(recorded[f"{family} (seed 42)"].model(), "grad_cam", {"layer": layer}, 2)
+
+
+def test_swins_insertion_area_is_what_the_grad_cam_library_and_a_plain_loop_give():
+    network = from_recording(read_recording(paths.results_dir() / "wafer"))["Swin (seed 42)"].model().network
+    images = torch.stack([each.image for each in xb.load_dataset("simulated_wafers")[:9]])
+    with GradCAM(network, [network.layers[3]], lambda features: features.permute(0, 3, 1, 2)) as library:
+        heatmaps = torch.from_numpy(library(images, None))
+    ranks, cuts = heatmaps.flatten(1).argsort(descending=True).argsort().view_as(images), 204 * np.arange(21)
+    targets = network(images).argmax(1)
+    curves = [network(images * (ranks < cut)).softmax(1)[range(9), targets].detach() for cut in cuts]
+    ours = xb.explain(network, images, "grad_cam", layer="layers.3")
+    found = xb.score("insertion", ours, model=network, images=images, fill="black", remainder="leave")
+    # The two order a flat corner's tied pixels differently.
+    assert found.numpy() == pytest.approx(np.trapezoid(curves, cuts / 4096, axis=0), abs=0.03)
 
 
 def test_an_unknown_choice_is_refused_with_the_nearest():

@@ -17,7 +17,7 @@ from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, as_table
 
 def cells(shown):
     rows = re.findall("<tr><td>(.*?)</td></tr>", shown.html)
-    return [row.replace("&lt;", "<").split("</td><td>") for row in rows]
+    return [row.replace("&lt;\xa0", "< ").split("</td><td>") for row in rows]
 
 
 def row(seed, method, sample, value, settings="{}"):

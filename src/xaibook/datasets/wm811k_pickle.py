@@ -27,7 +27,7 @@ def converted(pickled: Path) -> Path:
         pq.read_metadata(target)
     except (OSError, pa.ArrowException):
         print(
-            f"Converting {pickled.name}, once. The official file needs about 3 GB of memory.", file=sys.stderr
+            f"Converting {pickled.name}, once. The official file needs about 4 GB of memory.", file=sys.stderr
         )
         table = _labelled(pickled)
         with replacing(target) as draft:

@@ -21,11 +21,11 @@ Mark = tuple[str, str, str, Estimate, float | None]
 Point = tuple[str, str, float, Estimate]
 
 _CONTROL_STYLES = {"random": ("x", ":"), "input": ("s", "--"), "centre": ("+", "-."), "edges": ("v", "-.")}
+_FAMILY_MARKERS = {"CAM": "o", "attention": "^", "perturbation": "D", "gradient": "P"}
 
 
-def panel_tag(panel: Figure, alt: str) -> str:
+def panel_tag(panel: Figure, alt: str, widest: int = 440) -> str:
     panel.savefig(encoded := io.BytesIO(), format="png", dpi=180, metadata={"Software": None})
-    widest = round(panel.get_figwidth() / WIDTH * 440)
     style = f"flex:1 1 300px;min-width:0;max-width:min(100%,{widest}px);align-self:start"
     return image_tag(encoded.getvalue(), "png", alt, style)
 
@@ -115,7 +115,8 @@ def _panels(
     caption: str,
 ) -> Shown:
     styles, tags = _styles(_distinct(each[series_at] for each in records)), []
-    for title in _distinct(each[0] for each in records):
+    titles = _distinct(each[0] for each in records)
+    for title in titles:
         own, panel = (
             [each for each in records if each[0] == title],
             Figure((WIDTH, height), layout="constrained"),
@@ -143,17 +144,19 @@ def _panels(
         )
         for text in legend.get_texts():
             text.set_parse_math(False)
-        tags.append(panel_tag(panel, f"Plot of {title}: {alt(own)}."))
+        tags.append(panel_tag(panel, f"Plot of {title}: {alt(own)}.", 440 if len(titles) == 1 else 340))
     return figure(wrapping_row(tags), caption)
 
 
 def _styles(names: Sequence[str]) -> dict[str, dict[str, Any]]:
     colours, markers, styles = cycle(SERIES_COLOURS), cycle("oD^v"), {}
     for name in names:
-        marker, dashes = (
-            _CONTROL_STYLES[name] if name in CONTROLS else ("o" if name in METHODS else next(markers), "-")
-        )
-        colour = method_colour(name) if name in METHODS else next(colours)
+        if name in CONTROLS:
+            colour, (marker, dashes) = method_colour(name), _CONTROL_STYLES[name]
+        elif name in METHODS:
+            colour, marker, dashes = method_colour(name), _FAMILY_MARKERS[METHODS[name].family], "-"
+        else:
+            colour, marker, dashes = next(colours), next(markers), "-"
         styles[name] = {"color": colour, "marker": marker, "markersize": 4.5, "linestyle": dashes}
     return styles
 

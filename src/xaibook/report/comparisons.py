@@ -26,9 +26,9 @@ def estimate(values: Any, classes: Any = None, level: float = 0.95) -> Estimate:
         return plain
     groups = pd.Series(values).groupby(np.asarray(classes)).agg(["mean", "var", "count"]).query("count > 0")
     mean, parts = float(groups["mean"].mean()), groups["var"] / groups["count"] / len(groups) ** 2
-    if parts.isna().any():
+    if parts.isna().any() or not parts.sum():  # no spread to go by, as when one class is always predicted
         return Estimate(mean, n=plain.n, not_ok=plain.not_ok)
-    freedom = parts.sum() ** 2 / (parts**2 / (groups["count"] - 1)).sum() if parts.sum() else math.inf
+    freedom = parts.sum() ** 2 / (parts**2 / (groups["count"] - 1)).sum()
     reach = float(stats.t.ppf((1 + level) / 2, freedom) * math.sqrt(parts.sum()))
     return plain._replace(mean=mean, low=mean - reach, high=mean + reach)
 
@@ -103,4 +103,4 @@ def anova_table(
 
 
 def _p(value: float) -> str:
-    return "–" if math.isnan(value) else "< 0.001" if value < 0.001 else f"{value:.3f}"
+    return "–" if math.isnan(value) else "<\xa00.001" if value < 0.001 else f"{value:.3f}"

@@ -15,10 +15,8 @@ from xaibook.report.names import method_title
 
 _SIDE = 256
 _OUTLINE = (0.0, 0.85, 0.45)
-_KEY = (
-    "Each map has its own scale, cut at its 99.5th percentile. Unsigned maps run from black (0) to pale "
-    "yellow; signed maps from blue (against the class) through white (0) to red (for it)."
-)
+_KEY = "Each heatmap has its own scale, from black (0) to pale yellow at its 99.5th percentile."
+_SIGNED_KEY = " A signed one runs from blue (against the class) through white (0) to red (for it)."
 
 
 def gallery(
@@ -29,17 +27,18 @@ def gallery(
     The image is (C, H, W) in [0, 1] and each map (H, W). The mask, drawn as a green outline, may be None.
     `noun` labels the image.
     """
-    strips = []
+    strips, signed = [], False
     for heading, image, mask, maps in rows:
         photo = np.asarray(image, dtype=float).transpose(1, 2, 0)
         tiles = [_tile(np.broadcast_to(photo, (*photo.shape[:2], 3)), mask, noun, f"{noun}: {heading}")]
         for method, values in maps.items():
             title, values = method_title(method), np.asarray(values, dtype=float)
             empty = not np.isfinite(values).all() or values.min() == values.max()
+            signed = signed or values.min() < 0
             label = f"{title} (degenerate)" if empty else title
             tiles.append(_tile(_coloured(np.nan_to_num(values)), mask, label, f"{label} map: {heading}"))
         strips.append(f'<p class="xb-heading">{escape(heading)}</p>{wrapping_row(tiles)}')
-    return figure("".join(strips), f"{caption} {_KEY}".strip())
+    return figure("".join(strips), f"{caption} {_KEY}{_SIGNED_KEY if signed else ''}".strip())
 
 
 def _coloured(values: np.ndarray) -> np.ndarray:

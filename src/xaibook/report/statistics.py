@@ -38,7 +38,8 @@ def extreme(estimates: Sequence[Estimate], pick: Any) -> Estimate:
 
 
 def rounded(value: float) -> str:
-    return f"{round(value, 2) + 0.0:.2f}".replace("-", "−")
+    # The nudge rounds a published 0.495 up, as people do, although the nearest float is just below it.
+    return f"{round(value * (1 + 1e-12), 2) + 0.0:.2f}".replace("-", "−")
 
 
 def mean_interval(
