@@ -129,7 +129,7 @@ def test_the_wafer_chapters_draw_from_the_recording_and_name_what_is_simulated(p
     images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
     assert sum(alt.startswith("Plot of") for _, alt in images) >= plots
     assert all(width > 100 and alt and "nan" not in alt.split() for width, alt in images)
-    expect(page.locator("article")).to_contain_text("simulated. For real ones, run: xaibook data get wm811k")
+    expect(page.locator("article")).to_contain_text("For real ones, run “xaibook data get wm811k”.")
     expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
 
 

@@ -91,7 +91,7 @@ class Trained:
 
     @property
     def name(self) -> str:
-        """Its name in the long table: its title and its seed."""
+        """Its title and its seed, which name it in the long table."""
         return self.training.name
 
     @property

@@ -97,7 +97,7 @@ def anova_table(
         [*factors, " × ".join(factors)], fitted.to_numpy(), strict=True
     ):
         share, p = ratio * above / (ratio * above + below), stats.f.sf(ratio, 1, len(wide) - 1)
-        rows.append([name, f"{ratio:.1f}", f"{above:.0f}, {below:.0f}", _p(p), float(share)])
+        rows.append([name, f"{ratio:.1f}", f"{above:.0f} and {below:.0f}", _p(p), float(share)])
     key = f"Repeated measures on {len(wide)} samples; p has the lower-bound correction for sphericity."
     return table(rows, ["Effect", "F", "Degrees of freedom", "p", "Partial η²"], f"{caption} {key}".strip())
 
