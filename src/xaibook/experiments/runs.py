@@ -51,7 +51,8 @@ class LiveRun:
             raise InputError(
                 f"Two classifiers are called {training.name}, so their rows would mix. Retitle one."
             )
-        self.kept |= {training.name} if keep else set()
+        if keep:
+            self.kept.add(training.name)
         return self.classifiers[training.name]
 
     def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
@@ -60,7 +61,8 @@ class LiveRun:
         self.precisions.add(plan.recipe.precision)
         rows = {tuple(row[column] for column in KEY): row for row in result.rows}
         self.rows |= rows
-        self.with_curves |= rows.keys() if curves else set()
+        if curves:
+            self.with_curves.update(rows)
         self.weights |= result.weight_fingerprints
         for name, position in result.positions.items():
             key = (plan.dataset, _options(plan), name)
@@ -100,9 +102,8 @@ class LiveRun:
         }
         # Curves would be most of a recording: it keeps those that were asked for, rounded.
         points = curve_points(row for key, row in self.rows.items() if key in self.with_curves)
-        tables |= (
-            {} if points.empty else {"curves": points.assign(probability=points["probability"].map(_rounded))}
-        )
+        if not points.empty:
+            tables["curves"] = points.assign(probability=points["probability"].map(_rounded))
         trainings, files = for_recording(self.classifiers.values(), self.kept)
         return tables | trainings, files
 

@@ -33,9 +33,7 @@ def ebpg(case: Case, *, region: Region = "auto", scale: Literal["none", "minmax"
     """
     magnitude, inside = _counted_pixels(case, region)
     if scale == "minmax":
-        magnitude = magnitude - magnitude.min()
-        if not magnitude.any():
-            raise Unscored("degenerate", "the map's magnitude is constant")
+        magnitude = _above_least(magnitude)
     return (magnitude[inside].sum() / magnitude.sum()).item()
 
 
@@ -46,9 +44,8 @@ def mask_iou(case: Case, *, threshold: float = 0.5, region: Region = "auto") -> 
     if threshold > 1:
         raise InputError(f"mask_iou's threshold must be between 0 and 1, not {threshold}.")
     magnitude, inside = _counted_pixels(case, region)
-    if magnitude.min() == magnitude.max():
-        raise Unscored("degenerate", "the map's magnitude is constant")
-    chosen = magnitude - magnitude.min() >= threshold * (magnitude.max() - magnitude.min())
+    magnitude = _above_least(magnitude)
+    chosen = magnitude >= threshold * magnitude.max()
     return ((chosen & inside).sum() / (chosen | inside).sum()).item()
 
 
@@ -65,6 +62,13 @@ def region_of(case: Case, region: Region = "auto") -> Tensor:
         wanted = {"auto": "mask or box", "boxes": "box"}.get(region, "mask")
         raise Unscored("no_annotation", f"no {wanted} marks an object")
     return inside & counted
+
+
+def _above_least(magnitude: Tensor) -> Tensor:
+    magnitude = magnitude - magnitude.min()
+    if not magnitude.any():
+        raise Unscored("degenerate", "the map's magnitude is constant")
+    return magnitude
 
 
 def _counted_pixels(case: Case, region: Region) -> tuple[Tensor, Tensor]:

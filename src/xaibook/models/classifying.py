@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Literal
 
 import torch
-from sklearn.metrics import f1_score, recall_score
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -60,6 +59,8 @@ def train_classifier(
         val_per_class: Validate on at most this many images of each class.
         mixed_precision: Train in bf16 on a CUDA device.
     """
+    from sklearn.metrics import f1_score, recall_score  # slow to import, and every audit imports this module
+
     device, labels = next(network.parameters()).device, torch.tensor(train.all_labels())
     val = _at_most(val, val_per_class)
     counts = labels.bincount(minlength=predict(network.eval(), val[:1]).shape[1]).clamp(min=1)

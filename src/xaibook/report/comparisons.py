@@ -40,7 +40,7 @@ def least(gaps: Iterable[Any]) -> Estimate:
     """
     given = [each if isinstance(each, tuple) else (each, None) for each in gaps]
     found = [estimate(values, classes, 1 - 0.05 / len(given)) for values, classes in given]
-    return extreme(found, np.min) if all(each.n for each in found) else Estimate()
+    return extreme(found, np.min)
 
 
 def cohens_d(first: Any, second: Any, level: float = 0.95) -> Estimate:

@@ -44,7 +44,8 @@ def over_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "ran
         for column in ["value", "status", *curved]:
             rows[column] = rows[column].to_numpy()[source]
 
-    groups = rows.assign(model=rows["model"].map(without_seed)).groupby(KEY, sort=False).indices
+    rows["model"] = rows["model"].map(without_seed)
+    groups = rows.groupby(KEY, sort=False).indices
     members, lacking = sorted(groups.values(), key=min), (rows["status"] != "ok").to_numpy()
     merged = rows.iloc[[each[lacking[each].argmax()] for each in members]].reset_index(drop=True)
     values = rows["value"].to_numpy()
@@ -57,7 +58,7 @@ def over_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "ran
             else None
             for each in members
         ]
-    return merged.assign(model=merged["model"].map(without_seed)).drop(columns="target")
+    return merged.drop(columns="target")
 
 
 def _random_twins(rows: pd.DataFrame, wanted: pd.Series) -> np.ndarray:

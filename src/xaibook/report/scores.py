@@ -80,14 +80,14 @@ class Scores:
     def smallest_gap(self, pairs: Sequence[tuple[Cell, Cell]]) -> Estimate:
         """The least of several gaps, with a Bonferroni-corrected interval. It needs all of them."""
         gaps = [self.gap(*pair, level=1 - 0.05 / len(pairs)) for pair in pairs]
-        return extreme(gaps, np.min) if all(gap.n for gap in gaps) else Estimate()
+        return extreme(gaps, np.min)
 
     def highest_mean(self) -> Estimate:
         """The highest mean of any method on any backbone, with a Bonferroni-corrected interval."""
         methods = [name for name in self.methods if name not in CONTROLS]
         cells = [(each, name) for each in self.backbones for name in methods if self.mean(each, name).n]
         means = [self.mean(*cell, level=1 - 0.05 / len(cells)) for cell in cells]
-        return extreme(means, np.max) if means else Estimate()
+        return extreme(means, np.max)
 
     def beating(self, backbone: str, control: str) -> list[str]:
         """The methods whose paired interval lies wholly on the better side of a control's score."""

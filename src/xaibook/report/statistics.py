@@ -32,7 +32,12 @@ class Estimate(NamedTuple):
 
 
 def extreme(estimates: Sequence[Estimate], pick: Any) -> Estimate:
-    """The least or the greatest of several estimates, with the same pick of their intervals' ends."""
+    """The least or the greatest of several estimates, with the same pick of their intervals' ends.
+
+    It is not measured unless all of them are.
+    """
+    if not estimates or not all(each.n for each in estimates):
+        return Estimate()
     means, lows, highs, _, _ = zip(*estimates, strict=True)
     return estimates[means.index(pick(means))]._replace(low=float(pick(lows)), high=float(pick(highs)))
 
