@@ -14,6 +14,7 @@ from xaibook.explainers.batch import Batch
 from xaibook.explainers.inputs import checked_images
 from xaibook.explainers.method import Method
 from xaibook.metrics.case import Case, Outcome, Unscored
+from xaibook.metrics.cost import timed_map
 from xaibook.metrics.score import checked_mask
 from xaibook.models.devices import BatchLimit
 from xaibook.models.engine import Engine, make_engine
@@ -101,8 +102,13 @@ class Worker:
                 yield from self._settle(job, [cell], target, outcome)
             for method in methods:
                 if cells := wanted[id(method)][index]:
+                    timed = method.costly and any(
+                        self.recipe.cells[i].metric.name == "seconds" for i in cells
+                    )
                     found = (
-                        maps[id(method)][index] if id(method) in maps else self._maps(method, case.sample)[0]
+                        maps[id(method)][index]
+                        if id(method) in maps
+                        else self._maps(method, case.sample, timed=timed)[0]
                     )
                     for cell in cells:
                         yield from self._settle(job, [cell], target, self._score(cell, case, found))
@@ -132,10 +138,14 @@ class Worker:
         outcomes = {key: metric.unannotated(case) for key, metric in metrics.items()}
         return {index: found for index in job.cells if (found := outcomes[id(cells[index].metric)])}
 
-    def _maps(self, method: Method, batch: Batch) -> Sequence[Tensor | Outcome]:
+    def _maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Outcome]:
         """An error in a batch of several goes up, since one sample must not take its mates with it."""
+
+        def make() -> Tensor:
+            return timed_map(method, batch)[0] if timed else method(batch)
+
         try:
-            return list(self.limit.attempt(lambda: method(batch)) if len(batch.ids) == 1 else method(batch))
+            return list(self.limit.attempt(make) if len(batch.ids) == 1 else make())
         except Exception as error:
             if len(batch.ids) > 1 and not isinstance(error, NotApplicable):
                 raise
