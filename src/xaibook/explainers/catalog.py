@@ -27,6 +27,7 @@ METHODS = {
     "rise": MethodEntry("perturbation.rise", "RISE", "perturbation", costly=True),
     "lime": MethodEntry("perturbation.lime", "LIME", "perturbation", costly=True),
     "rollout": MethodEntry("attention.rollout", "Rollout", "attention"),
+    "attn_lrp": MethodEntry("relevance.attn_lrp", "AttnLRP", "attention"),
     "random": MethodEntry("controls.random", "Random", "control"),
     "centre": MethodEntry("controls.centre", "Centre", "control"),
     "edges": MethodEntry("controls.edges", "Edges", "control"),

@@ -31,6 +31,7 @@ _DATASETS = {
     "wm811k": "WM-811K",
     "simulated_wafers": "simulated wafers",
     "mvtec": "MVTec AD",
+    "planted": "planted digits",
 }
 
 # From Paul Tol's colour-blind-safe schemes. A mark always has its method's name beside it too.
@@ -47,6 +48,7 @@ _COLOURS = {
     "rise": "#CC6677",
     "lime": "#DDAA33",
     "rollout": "#AA4499",
+    "attn_lrp": "#663333",
 }
 CONTROL_GREY = "#777777"
 SERIES_COLOURS = ("#004488", "#997700", "#228833", "#000000")  # for what is not a method, such as a fill

@@ -1,0 +1,150 @@
+"""AttnLRP's rules, applied to torch's operations and not to modules, so that they fit any attention type.
+
+Each rule keeps an operation's output and changes only its gradient g. The relevance of a value x is x g.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from xaibook.errors import NotApplicable
+from xaibook.explainers.batch import Batch
+
+Variant = Literal["attn", "cp"]
+
+_WEIGHTED = {"linear", "conv1d", "conv2d"}
+_NORMS = {"layer_norm", "group_norm", "rms_norm"}
+_GATES = {"sigmoid", "hardsigmoid", "softmax"}
+_ACTIVATIONS = {"gelu", "silu", "hardswish", "relu6", "hardtanh", "mish", "elu", "tanh"} | _GATES - {
+    "softmax"
+}
+_MATRIX_PRODUCTS = {"matmul", "bmm", "mm"}
+# Linear, or linear piece by piece through 0, so that the ordinary gradient is the rule. Softmax keeps it too.
+_UNCHANGED = {
+    "__get__", "__getitem__", "__rsub__", "adaptive_avg_pool2d", "adaptive_max_pool2d", "add", "amax",
+    "avg_pool2d", "batch_norm", "cat", "chunk", "clone", "concat", "contiguous", "dropout", "dropout2d",
+    "expand", "expand_as", "flatten", "flip", "float", "fold", "gather", "interpolate", "leaky_relu",
+    "max_pool2d", "mean", "movedim", "narrow", "neg", "pad", "permute", "relu", "repeat", "reshape", "roll",
+    "select", "softmax", "split", "squeeze", "stack", "sub", "sum", "t", "to", "transpose", "type_as",
+    "unbind", "unflatten", "unfold", "unsqueeze", "view", "view_as",
+}  # fmt: skip
+
+
+def attn_lrp(batch: Batch, *, gamma: float = 0.25, variant: Variant = "attn") -> Tensor:
+    r""":math:`\sum_k \hat x_k\, \tilde\partial f / \tilde\partial \hat x_k`: the normalised image times a
+    gradient that follows relevance rules (Achtibat et al., 2024).
+
+    An activation passes :math:`f(x)/x`. A norm's deviation and any divisor are constants. Each factor of a
+    product of two activations gets half. A weighted layer counts :math:`1 + \gamma` times the contributions
+    that have its output's sign. `variant="cp"` is CP-LRP (Ali et al., 2022), in which attention weights and
+    gates are constants. Biases and batch norms' shifts keep the relevance that they earn.
+    """
+    # The gamma rule would read a folded batch norm as part of the weights.
+    model, images = batch.engine.original, batch.images.detach().requires_grad_()
+    with RelevanceRules(gamma, variant):
+        logits = model(images)
+    (gradients,) = torch.autograd.grad(batch.explained(logits, model), images)
+    return ((batch.images - model.mean.to(images)) * gradients).sum(1)
+
+
+class RelevanceRules(TorchFunctionMode):
+    """A context in which this thread's forward passes record the rules. The weights must be frozen:
+    whatever requires a gradient is taken to depend on the image.
+    """
+
+    def __init__(self, gamma: float = 0.25, variant: Variant = "attn") -> None:
+        super().__init__()
+        self.gamma, self.conservative = gamma, variant == "cp"
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+        name = name if name.endswith("__") else name.removesuffix("_")
+        if not torch.is_grad_enabled() or not any(map(_active, [*args, *kwargs.values()])):
+            return func(*args, **kwargs)
+        if not in_place or name in _UNCHANGED:
+            return self._apply(name, func, args, kwargs)
+        plain = func if "inplace" in kwargs else getattr(torch, name, None)
+        if plain is None:
+            raise _no_rule(name)
+        options = {key: value for key, value in kwargs.items() if key != "inplace"}
+        return args[0].copy_(self._apply(name, plain, (args[0].clone(), *args[1:]), options))
+
+    def _apply(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "scaled_dot_product_attention":
+            shares = (0, 0, 1) if self.conservative else (0.25, 0.25, 0.5)
+            given = [*args, *(kwargs.pop(key) for key in ("query", "key", "value") if key in kwargs)]
+            return func(*map(_scaled, given, shares), *given[3:], **kwargs)
+        if name == "div" and _active(args[1]):
+            return func(args[0], args[1].detach(), **kwargs)
+        output = func(*args, **kwargs)
+        if name in _GATES and self.conservative:
+            return output.detach()
+        if name in _ACTIVATIONS:
+            return _rerouted(output, args[0] * _ratio(output, args[0]))
+        if name in _NORMS:
+            return _rerouted(output, _linear_norm(name, *args, **kwargs))
+        if name in _WEIGHTED and not any(map(_active, [*args[1:], *kwargs.values()])):
+            return self._favouring(output, func(*map(_magnitude, args), **_magnitudes(kwargs)))
+        if name in {"mul", "div", *_MATRIX_PRODUCTS}:
+            if not (_active(args[0]) and _active(args[1])):
+                return output
+            if self.conservative and name != "mul":  # attention stands on the left: A V, or Q (K^T V)
+                return func(args[0].detach(), args[1])
+            return _scaled(output, 0.5)
+        if name not in _UNCHANGED and _active(output):
+            raise _no_rule(name)
+        return output
+
+    def _favouring(self, output: Tensor, magnitudes: Tensor) -> Tensor:
+        """The gamma rule. Of contributions c, those with the sign s add up to (sum c + s sum |c|) / 2."""
+        favoured = output + self.gamma * (output + output.detach().sign() * magnitudes) / 2
+        return _rerouted(output, favoured * _ratio(output, favoured)) if self.gamma else output
+
+
+def _no_rule(name: str) -> NotApplicable:
+    return NotApplicable(f"AttnLRP has no rule for this network's operation {name!r}. Use another method.")
+
+
+def _active(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_active, value))
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _magnitude(value: Any) -> Any:
+    return value.abs() if isinstance(value, Tensor) else value
+
+
+def _magnitudes(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: _magnitude(value) for key, value in values.items()}
+
+
+def _ratio(above: Tensor, below: Tensor) -> Tensor:
+    """A constant. Where `below` is 0, nothing passes."""
+    return (above.detach() / below.detach()).nan_to_num_(0, 0, 0)
+
+
+def _rerouted(value: Tensor, route: Tensor) -> Tensor:
+    """Exactly `value`, with the gradient of `route`."""
+    return value.detach() + (route - route.detach())
+
+
+def _scaled(value: Tensor, share: float) -> Tensor:
+    return _rerouted(value, value * share)
+
+
+def _linear_norm(
+    name: str, x: Tensor, shape: Any, weight: Tensor | None = None, *rest: Any, **named: Any
+) -> Tensor:
+    """A norm less its bias, with the deviation held constant. `shape` is a group norm's number of groups."""
+    eps = named.get("eps", rest[-1] if rest else None) or torch.finfo(x.dtype).eps
+    grouped = x.reshape(len(x), shape, -1) if name == "group_norm" else x.flatten(-len(shape))
+    centred = grouped if name == "rms_norm" else grouped - grouped.mean(-1, keepdim=True)
+    normed = (centred * (centred.detach().square().mean(-1, keepdim=True) + eps).rsqrt()).reshape(x.shape)
+    if weight is None:
+        return normed
+    return normed * (weight.view(-1, *[1] * (x.ndim - 2)) if name == "group_norm" else weight)
