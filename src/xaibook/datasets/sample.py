@@ -92,6 +92,7 @@ class Dataset(Sequence[Sample]):
     options: Mapping[str, Any] = field(default_factory=dict)
     labels: Mapping[str, int] = field(default_factory=dict, repr=False)  # by id, in a data set to train on
     ids_are_hashes: bool = field(default=False, repr=False)
+    generated: bool = field(default=False, repr=False)  # one rule makes every sample from its id
 
     def only(self, ids: list[str]) -> "Dataset":
         return replace(self, ids=ids)
@@ -102,6 +103,8 @@ class Dataset(Sequence[Sample]):
     def fingerprint(self) -> str:
         if self.ids_are_hashes:
             return fingerprint(self.ids, self.all_labels(), sorted(self.options.items()))
+        if self.generated:  # too many to read, and a change of the rule shows in any few of them
+            return fingerprint(self.ids, *(sample.fingerprint() for sample in self[:100]))
         return fingerprint(*(sample.fingerprint() for sample in self))
 
     def __len__(self) -> int:
