@@ -13,10 +13,9 @@ from xaibook.experiments import training
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.recording import Recording, read_recording
 from xaibook.experiments.runs import LiveRun, Replay
-from xaibook.experiments.training import make_training, train
+from xaibook.experiments.training import NETWORKS, make_training, train
 from xaibook.experiments.verify import verify
 from xaibook.models.classifying import predict, train_classifier
-from xaibook.models.networks import NETWORKS
 
 DATA = "simulated_wafers", {"per_class": 20, "size": 32}
 NETWORK = "densenet", {"growth": 4, "depths": [1, 1, 1, 1]}
@@ -139,6 +138,7 @@ def test_a_changed_default_needs_a_new_version():
         "densenet": [32, (6, 12, 24, 16), 0.5, None],
         "vit": [4, 192, 12, 3, 4, 0.1, 0.3, "random", None],
         "swin": [96, (2, 2, 6, 2), 3, 4, 4, 0.1, 0.3, None],
+        "small": ["resnet"],
         "train_classifier": [
             1, None, 32, 1e-3, 0.05, "one_cycle", "draws", "even", "balanced_accuracy", None, None, False,
         ],

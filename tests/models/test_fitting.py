@@ -13,7 +13,7 @@ from xaibook.models.fitting import Course, fit
 from xaibook.models.snapshots import Snapshots
 
 
-def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience=None, epochs=4):
+def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience=None, epochs=4, enough=None):
     """Fits y = 3x, with dropout and random batches. Returns the network, its history and the steps run."""
     torch.manual_seed(0)
     network, steps = nn.Sequential(nn.Dropout(0.1), nn.Linear(1, 1)), []
@@ -30,7 +30,7 @@ def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience
         score = scores.pop(0) if scores else -abs(weight - 3)
         return {"score": score, "loss": -score, "weight": weight}
 
-    course = Course(epochs, 25, 0.1, 0.0, schedule, "score", patience)
+    course = Course(epochs, 25, 0.1, 0.0, schedule, "score", patience, enough)
     history = fit(network, course, loss, validate, Snapshots(key), seed=1, label="", progress=False)
     return network, history, steps
 
@@ -53,6 +53,11 @@ def test_it_stops_early_and_keeps_the_best_epoch():
     assert (len(history), len(steps)) == (4, 100)
     assert network[1].weight.item() == history[1]["weight"] != history[3]["weight"]
     assert not network.training
+
+
+def test_it_stops_at_the_first_score_that_is_enough():
+    _, history, steps = regression("a", scores=[0.1, 0.5, 0.9], enough=0.5)
+    assert (len(history), len(steps)) == (2, 50)
 
 
 def test_a_diverged_run_says_so_and_progress_shows(capsys):

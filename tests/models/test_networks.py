@@ -5,8 +5,9 @@ from torch.testing import assert_close
 
 import xaibook as xb
 from xaibook import report
+from xaibook.experiments.training import NETWORKS
 from xaibook.models import networks
-from xaibook.models.networks import CBAM, NETWORKS
+from xaibook.models.networks import CBAM
 
 FAMILIES = {"ViT": "vit", "Swin": "swin", "ResNet+CBAM": "resnet_cbam", "DenseNet": "densenet"}
 

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +17,16 @@ from xaibook.errors import InputError, WeightsUnavailable, unknown
 from xaibook.experiments.recording import Recording
 from xaibook.models.classifying import predict, train_classifier
 from xaibook.models.devices import choose_device, hardware
+from xaibook.models.families import small
 from xaibook.models.model import Model
-from xaibook.models.networks import NETWORKS
+from xaibook.models.networks import densenet, resnet_cbam, swin, vit
 from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 
 VERSION = 1  # raise it whenever a network, the loop or a default changes: it is part of every stored key
+NETWORKS: dict[str, Callable[..., torch.nn.Module]] = {
+    build.__name__: build for build in (resnet_cbam, densenet, vit, swin, small)
+}
 SPLITS = ("train", "val", "test")
 Named = str | tuple[str, Mapping[str, Any]]
 
@@ -47,11 +51,12 @@ class Training:
     def as_json(self) -> str:
         return json.dumps(vars(self), sort_keys=True)
 
-    def build(self, inputs: list[int], *, trained: bool) -> torch.nn.Module:
+    def build(self, inputs: list[int], *, trained: bool) -> Model:
         """The network for `inputs`: channels, classes and side. A trained one downloads no first weights."""
         shape = self.shape | ({"start": None} if trained else {})
         with global_seed(derive_seed(self.seed, self.network, "weights")):
-            return NETWORKS[self.network](*inputs, **shape)
+            network = NETWORKS[self.network](*inputs, **shape)
+        return Model(network, self.name, *getattr(network, "normalisation", ()))
 
 
 def make_training(title: str, network: Named, data: Named, seed: int, recipe: Mapping[str, Any]) -> Training:
@@ -106,9 +111,9 @@ class Trained:
             raise WeightsUnavailable(
                 f"The weights of {self.name} were not recorded. Set mode to compute, which trains it."
             )
-        network = self.training.build(self.facts["inputs"], trained=True)
-        network.load_state_dict(safetensors.torch.load(self.weights))
-        return Model(network, self.name).eval()
+        model = self.training.build(self.facts["inputs"], trained=True)
+        model.network.load_state_dict(safetensors.torch.load(self.weights))
+        return model.eval()
 
 
 def from_recording(recording: Recording) -> dict[str, Trained]:
@@ -176,9 +181,10 @@ def _run(
     started, labels = time.perf_counter(), {name: part.all_labels() for name, part in parts.items()}
     channels, side, _ = parts["train"][0].image.shape
     inputs = [channels, max(map(max, labels.values())) + 1, side]
-    network = training.build(inputs, trained=False).to(device)
+    model = training.build(inputs, trained=False).to(device)
+    network = model.network
     history = train_classifier(
-        network,
+        model,
         parts["train"],
         parts["val"],
         snapshots,
@@ -193,7 +199,7 @@ def _run(
         for name, value in network.state_dict().items()
     }
     network.load_state_dict(weights)
-    predicted = predict(network, parts["test"]).argmax(1)
+    predicted = predict(model, parts["test"]).argmax(1)
     facts = {
         "inputs": inputs,
         "parameters": sum(weight.numel() for weight in network.parameters()),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from xaibook.datasets.sample import Dataset
-from xaibook.models.fitting import Course, Schedule, fit
+from xaibook.models.fitting import Course, Optimiser, Schedule, fit
 from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed
 
@@ -30,6 +30,7 @@ def train_classifier(
     epochs: int = 1,
     steps: int | None = None,
     batch: int = 32,
+    optimiser: Optimiser = "adamw",
     rate: float = 1e-3,
     decay: float = 0.05,
     schedule: Schedule = "one_cycle",
@@ -37,15 +38,17 @@ def train_classifier(
     augment: Augment = "even",
     monitor: Literal["balanced_accuracy", "f1_macro"] = "balanced_accuracy",
     patience: int | None = None,
+    enough: float | None = None,
     val_per_class: int | None = None,
     mixed_precision: bool = False,
 ) -> list[dict[str, float]]:
-    """Minimise the cross-entropy with AdamW, and keep the epoch with the best validation score.
+    """Minimise the cross-entropy, and keep the epoch with the best validation score.
 
     Args:
         epochs: The most epochs. Each ends with a validation.
         steps: The steps of an epoch; by default, one pass through the images.
         batch: The images of a step.
+        optimiser: "adamw", or "muon" (Jordan et al., 2024), which suits small transformers.
         rate: The learning rate, or its peak.
         decay: The weight decay.
         schedule: "one_cycle" with 10% of warm-up; "cosine"; or "plateau", which halves the rate when the
@@ -56,6 +59,7 @@ def train_classifier(
             0.05 with 0.3. "rare_doubled" doubles these for classes of under 1,000 images.
         monitor: The validation score that picks the epoch.
         patience: Stop after this many epochs without a better score.
+        enough: Stop once the score is this high, which brings several networks to one level.
         val_per_class: Validate on at most this many images of each class.
         mixed_precision: Train in bf16 on a CUDA device.
     """
@@ -95,7 +99,7 @@ def train_classifier(
         }
 
     network.to(memory_format=torch.channels_last)
-    course = Course(epochs, steps, rate, decay, schedule, monitor, patience)
+    course = Course(epochs, steps, rate, decay, schedule, monitor, patience, enough, optimiser)
     return fit(network, course, loss, validate, snapshots, seed=seed, label=label, progress=progress)
 
 

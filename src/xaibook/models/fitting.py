@@ -13,10 +13,12 @@ from torch.optim import lr_scheduler
 from tqdm import tqdm
 
 from xaibook.errors import XaibookError
+from xaibook.models.muon import Muon
 from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed, global_seed
 
 Schedule = Literal["one_cycle", "cosine", "plateau"]
+Optimiser = Literal["adamw", "muon"]
 SNAPSHOT_SECONDS = 20.0
 
 
@@ -31,6 +33,8 @@ class Course:
     schedule: Schedule
     monitor: str  # the validation score, higher being better, that picks the epoch to keep
     patience: int | None  # stop after this many epochs without a better one
+    enough: float | None = None  # stop once the score is this high
+    optimiser: Optimiser = "adamw"
 
 
 def fit(
@@ -49,7 +53,7 @@ def fit(
     `loss(step)` runs under a seed of its own, so a resumed run repeats an unbroken one exactly. `validate`
     returns `course.monitor`, and also "loss" for the plateau schedule. Gradients are clipped to a norm of 1.
     """
-    optimiser = torch.optim.AdamW(network.parameters(), course.rate, weight_decay=course.decay, fused=True)
+    optimiser = _optimiser(network, course)
     schedule = _schedule(optimiser, course)
     parts: dict[str, Any] = {"network": network, "optimiser": optimiser, "schedule": schedule}
     step, state = snapshots.latest() or (0, {"history": [], "best": None})
@@ -59,7 +63,7 @@ def fit(
 
     total = course.epochs * course.steps
     with tqdm(desc=f"Training {label}", total=total, initial=step, unit="step", disable=not progress) as bar:
-        while step < total and not _stalled(history, course):
+        while step < total and not _done(history, course):
             network.train()
             with global_seed(derive_seed(seed, str(step), "training")), torch.enable_grad():
                 value = loss(step)
@@ -90,6 +94,12 @@ def fit(
     return history
 
 
+def _optimiser(network: nn.Module, course: Course) -> torch.optim.Optimizer:
+    if course.optimiser == "muon":
+        return Muon(network, course.rate, course.decay)
+    return torch.optim.AdamW(network.parameters(), course.rate, weight_decay=course.decay, fused=True)
+
+
 def _schedule(optimiser: torch.optim.Optimizer, course: Course) -> Any:
     if course.schedule == "plateau":
         return lr_scheduler.ReduceLROnPlateau(optimiser, factor=0.5, patience=5)
@@ -104,7 +114,9 @@ def _best_epoch(history: list[dict[str, float]], course: Course) -> int:
     return int(max(history, key=lambda scores: scores[course.monitor])["epoch"])
 
 
-def _stalled(history: list[dict[str, float]], course: Course) -> bool:
+def _done(history: list[dict[str, float]], course: Course) -> bool:
+    if history and course.enough is not None and history[-1][course.monitor] >= course.enough:
+        return True
     if not history or course.patience is None:
         return False
     return len(history) - _best_epoch(history, course) >= course.patience

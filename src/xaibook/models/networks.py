@@ -3,7 +3,7 @@
 Each takes the data's channels, classes and side. `start` names the timm weights that training starts from.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import timm
@@ -147,11 +147,6 @@ def swin(
         drop_path_rate=drop_path,
     )
     return _start_from(network, start)
-
-
-NETWORKS: dict[str, Callable[..., nn.Module]] = {
-    build.__name__: build for build in (resnet_cbam, densenet, vit, swin)
-}
 
 
 def _start_from(network: nn.Module, start: str | None) -> nn.Module:
