@@ -175,6 +175,7 @@ def test_a_changed_default_needs_a_new_version():
         },
         ("lime", 1): {"samples": 100, "cell": 16, "fill": "mean"},
         ("rollout", 1): {"blocks": None, "pool": None},
+        ("attn_lrp", 1): {"gamma": 0.25, "variant": "attn"},
         ("input", 1): {"pool": None},
         ("mask_iou", 1): {"threshold": 0.5, "region": "auto"},
         ("confidence_drop", 1): {"share": 0.1, "fill": "mean"},

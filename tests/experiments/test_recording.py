@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import xaibook as xb
+from xaibook.experiments.earlier import Earlier, lineage
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.recording import Recording, read_recording
 from xaibook.experiments.runs import LiveRun, Replay
@@ -54,6 +55,45 @@ def test_a_replay_needs_no_data_and_no_weights(recorded, tmp_path):
     (tmp_path / "net/model.safetensors").unlink()
     pd.testing.assert_frame_equal(Replay(recording, "").table(make_plan(**request)), table)
     pd.testing.assert_frame_equal(Replay(recording, "").table(make_plan(**request | {"n": 3})), table[:24])
+
+
+def extend(recording, request, tmp_path, monkeypatch):
+    """Run `request` on top of `recording`, with an empty cache."""
+    monkeypatch.setenv("XAIBOOK_CACHE", str(tmp_path / f"cache-{len(list(tmp_path.iterdir()))}"))
+    run = LiveRun("cpu", 4, earlier=Earlier({"first": recording}))
+    table = run.table(make_plan(**request))
+    return run, table, sum(each["rows"] for each in run.manifest()["extends"])
+
+
+def test_extending_computes_only_what_the_recording_lacks_and_says_so(recorded, tmp_path, monkeypatch):
+    request, table, recording = recorded
+    run, longer, carried = extend(recording, request | {"n": 12}, tmp_path, monkeypatch)
+    pd.testing.assert_frame_equal(longer[:80], table)
+    assert (carried, len(longer)) == (80, 96)
+    assert sum(len(pd.read_parquet(path)) for path in tmp_path.glob("cache-*/**/*.parquet")) == 16
+
+    Recording(run.manifest(), run.contents()[0], []).write(tmp_path / "results")
+    again, _, _ = extend(read_recording(tmp_path / "results"), request | {"n": 12}, tmp_path, monkeypatch)
+    assert [each["rows"] for each in lineage(again.manifest())] == [96, 80]
+
+
+@pytest.mark.parametrize("change", ["pixels", "weights", "seed", "version"])
+def test_extending_carries_no_row_that_would_come_out_otherwise(recorded, tmp_path, monkeypatch, change):
+    request, _, recording = recorded
+    if change == "pixels":
+        write_photos(tmp_path, noise=1)
+    elif change == "weights":
+        save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "net/model.safetensors")
+    elif change == "version":
+        monkeypatch.setitem(METHODS, "saliency", replace(METHODS["saliency"], version=2))
+    request = request | {"methods": "saliency", "seed": int(change == "seed")}
+    assert extend(recording, request, tmp_path, monkeypatch)[2] == 0
+
+
+def test_an_altered_recording_is_not_extended(recorded):
+    recorded[2].tables["scores"].loc[0, "value"] = 0.123
+    with pytest.raises(xb.XaibookError, match="scores of first fail their checksum"):
+        Earlier({"first": recorded[2]})
 
 
 @pytest.mark.parametrize(

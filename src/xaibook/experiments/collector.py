@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from xaibook.datasets.sample import Dataset
 from xaibook.experiments.cache import RowCache
+from xaibook.experiments.earlier import Earlier
 from xaibook.experiments.plan import Plan, Subject
 from xaibook.experiments.table import KEY, Row
 from xaibook.experiments.worker import Job, Result, outcome_of
@@ -23,8 +24,11 @@ class Collector:
         }
         self.fingerprints: dict[str, str] = {}
         self.store: RowCache | None = None
+        self.weights = ""
+        self.earlier: Earlier | None = None
         self.on_sample_done: Callable[[], object] = lambda: None
         self._lacking: dict[str, int] = {}
+        self._machine = ""
         self._fresh: list[Row] = []
         self._flushed_at = time.perf_counter()
 
@@ -35,9 +39,9 @@ class Collector:
 
     def batches(self, dataset: Dataset, size: int, machine: str) -> Iterator[list[Job]]:
         """Read the samples as they are needed, and yield those that lack a row, `size` at a time."""
-        jobs = []
+        jobs, self._machine = [], machine
         for name in self.rows:
-            if job := self._job(dataset, name, machine):
+            if job := self._job(dataset, name):
                 jobs.append(job)
             if len(jobs) == size:
                 yield jobs
@@ -52,6 +56,7 @@ class Collector:
             for result in results:
                 row = self.rows[result.sample][result.cell]
                 row.update(result.outcome._asdict(), target=result.target)
+                self._name_machine(row)
                 self._fresh.append(row)
                 self._lacking[result.sample] -= 1
                 if not self._lacking[result.sample]:
@@ -66,7 +71,7 @@ class Collector:
         finally:
             self._flush()
 
-    def _job(self, dataset: Dataset, name: str, machine: str) -> Job | None:
+    def _job(self, dataset: Dataset, name: str) -> Job | None:
         try:
             sample = dataset.read(name)
             content = self.fingerprints[name] = sample.fingerprint()
@@ -74,14 +79,21 @@ class Collector:
             self.give_up(name, outcome_of(error))
             return None
         for row in self.rows[name] if self.store else []:
-            timed_on = [machine] if row["metric"] == "seconds" else []
+            timed_on = [self._machine] if row["metric"] == "seconds" else []
             key = fingerprint(content, row["version"], *(row[each] for each in KEY), *timed_on)
             row.update(self.store.rows.get(key, {}) if self.store else {}, key=row["version"] and key)
+            self._name_machine(row)
+            if self.earlier and "status" not in row:
+                row.update(self.earlier.row(self.weights, content, row))
         lacking = [index for index, row in enumerate(self.rows[name]) if "status" not in row]
         self._lacking[name] = len(lacking)
         if not lacking:
             self.on_sample_done()
         return Job(sample, lacking) if lacking else None
+
+    def _name_machine(self, row: Row) -> None:
+        if row["metric"] == "seconds" and row.get("status") == "ok":
+            row["detail"] = self._machine
 
     def _flush(self) -> None:
         fresh, self._fresh, now = self._fresh, [], time.perf_counter()

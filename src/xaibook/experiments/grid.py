@@ -14,6 +14,7 @@ from tqdm import tqdm
 from xaibook.errors import InputError, WeightsUnavailable, XaibookError
 from xaibook.experiments.cache import RowCache
 from xaibook.experiments.collector import Collector
+from xaibook.experiments.earlier import Earlier
 from xaibook.experiments.plan import Plan, Recipe, Targets, make_plan
 from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, Row, as_table
 from xaibook.experiments.training import Trained
@@ -96,6 +97,7 @@ def compute(
     scheduler: str | None = None,
     cache: bool = True,
     progress: bool = True,
+    earlier: Earlier | None = None,
 ) -> Computed:
     checked("batch_size", batch_size, int)
     dataset = plan.load_data()
@@ -123,6 +125,7 @@ def compute(
                 result.weight_fingerprints[subject.name] = weights
                 result.hardware.add(machine)
                 collector.store = RowCache(weights) if cache and subject.cached else None
+                collector.weights, collector.earlier = weights, earlier
                 batches = collector.batches(dataset, batch_size, f"{machine}, batches of {batch_size}")
                 if cluster:
                     finished = cluster.work(plan.recipe, source, weights, batches)

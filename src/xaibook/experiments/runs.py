@@ -9,6 +9,7 @@ import pandas as pd
 
 from xaibook.errors import InputError, XaibookError
 from xaibook.experiments import provenance
+from xaibook.experiments.earlier import Earlier
 from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.recording import Recording
@@ -31,8 +32,11 @@ def _options(plan: Plan) -> str:
 class LiveRun:
     """Computes each plan, and keeps all that a recording of them needs."""
 
-    def __init__(self, device: str, batch_size: int, scheduler: str | None = None) -> None:
+    def __init__(
+        self, device: str, batch_size: int, scheduler: str | None = None, earlier: Earlier | None = None
+    ) -> None:
         self.device, self.batch_size, self.scheduler = device, batch_size, scheduler
+        self.earlier = earlier
         self.hardware: set[str] = set()
         self.precisions: set[str] = set()
         self.started = time.perf_counter()
@@ -56,7 +60,10 @@ class LiveRun:
         return self.classifiers[training.name]
 
     def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
-        result = compute(plan, device=self.device, batch_size=self.batch_size, scheduler=self.scheduler)
+        earlier = None if curves else self.earlier  # a recording rounds its curves, or lacks them
+        result = compute(
+            plan, device=self.device, batch_size=self.batch_size, scheduler=self.scheduler, earlier=earlier
+        )
         self.hardware |= result.hardware
         self.precisions.add(plan.recipe.precision)
         rows = {tuple(row[column] for column in KEY): row for row in result.rows}
@@ -80,6 +87,7 @@ class LiveRun:
             data.setdefault(dataset, []).append(sample["fingerprint"])
         return {
             "commit": self.commit,
+            "extends": self.earlier.sources(self.rows.values()) if self.earlier else [],
             "seeds": sorted({row["seed"] for row in self.rows.values()}),
             "libraries": provenance.libraries(),
             "hardware": "; ".join(sorted(self.hardware)),

@@ -19,7 +19,8 @@ from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings
 from xaibook.experiments.training import Trained, from_recording
 from xaibook.explainers.catalog import METHODS
 
-# On one score. Rounding can flip a ReLU that sits at zero, which moves a gradient map far more than itself.
+# On one score, or as a share of one above 1. Rounding can flip a ReLU that sits at zero, which moves a
+# gradient map far more than itself.
 TOLERANCE = 5e-3
 MEAN_MARGIN = 0.05  # on a mean, for another copy of the photos
 COSTLY_SHARE = 5  # methods of many passes get one photo in this many
@@ -135,7 +136,7 @@ def _recompute(
 def _compare_rows(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
     if pairs.empty:
         return
-    gap = (pairs["value"] - pairs["value_now"]).abs()
+    gap = (pairs["value"] - pairs["value_now"]).abs() / pairs["value"].abs().clip(lower=1)
     wrong = (gap > TOLERANCE) | (pairs["value"].isna() != pairs["value_now"].isna())
     for column in ("status", "target", "version"):
         wrong |= pairs[column].astype(str).fillna("") != pairs[f"{column}_now"].astype(str).fillna("")

@@ -10,8 +10,9 @@ import pandas as pd
 from xaibook import paths
 from xaibook.datasets.catalog import load_dataset
 from xaibook.errors import DataMissing, unknown
+from xaibook.experiments.earlier import Earlier, lineage
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.recording import Recording, check_replaceable, read_recording
+from xaibook.experiments.recording import Recording, check_replaceable, read_recording, recorded_chapters
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.training import Named, Trained, make_training
 from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
@@ -31,7 +32,7 @@ class Chapter:
 
     Attributes:
         parameters: The experiment's parameters, checked and filled in, as attributes.
-        mode: "replay" or "compute".
+        mode: "replay", "compute" or "extend".
     """
 
     def __init__(self, name: str, profiles: Profiles, namespace: Mapping[str, Any]) -> None:
@@ -47,7 +48,8 @@ class Chapter:
         if self.mode == "replay":
             self._run = Replay(read_recording(paths.results_dir() / name), self.command())
         else:
-            self._run = LiveRun(chosen.device, chosen.batch_size, chosen.scheduler)
+            earlier = _recorded_rows(name) if self.mode == "extend" else None
+            self._run = LiveRun(chosen.device, chosen.batch_size, chosen.scheduler, earlier)
 
     def choose(self, parameter: str, options: Mapping[str, T]) -> T:
         """The option that a parameter names. Any other value is refused, with the nearest one."""
@@ -71,7 +73,7 @@ class Chapter:
 
         Args:
             title: What figures call it. With the seed, it is the classifier's name in the long table.
-            network: "resnet_cbam", "densenet", "vit" or "swin", or a pair (network, settings).
+            network: "resnet_cbam", "densenet", "vit", "swin" or "small", or a pair (network, settings).
             data: The name of a data set that has splits, or a pair (name, options).
             seed: It fixes the first weights and every batch.
             keep: Save the weights with the results, for figures that need the model.
@@ -94,13 +96,17 @@ class Chapter:
         """Where the rows so far came from, as a sentence of Markdown."""
         manifest = self._run.manifest()
         where = f"{manifest['hardware']}, torch {manifest['libraries']['torch']}"
-        if self.mode == "compute":
-            return f"The rows were computed by `{self.command()}` ({where})."
+        carried = ""
+        if runs := {f"`{(run['commit'] or 'unknown')[:7]}` ({run['hardware']})" for run in lineage(manifest)}:
+            count = sum(run["rows"] for run in manifest["extends"])
+            carried = f" Of these rows, {count:,} were carried over from {' and '.join(sorted(runs))}."
+        if self.mode != "replay":
+            return f"The rows were computed by `{self.command()}` ({where}).{carried}"
         commit = manifest["commit"] or "unknown"
         minutes = (manifest["compute_seconds"] + manifest.get("training_seconds", 0)) / 60
         return (
             f"The rows are replayed from `{manifest['command']}` at commit `{commit[:7]}`, and took "
-            f"{minutes:.0f} minutes to compute ({where}). Every statistic here is worked out afresh."
+            f"{minutes:.0f} minutes to compute ({where}).{carried} Every statistic here is worked out afresh."
         )
 
     def conclude(self, evidence: Mapping[str, Estimate | str], departures: Sequence[str]) -> pd.DataFrame:
@@ -115,3 +121,10 @@ class Chapter:
             tables, files = self._run.contents()
             Recording(manifest, tables, claims.as_records(ledger), files).write(Path(chosen.results_dir))
         return ledger
+
+
+def _recorded_rows(chapter: str) -> Earlier:
+    """Those of a paper's two chapters, which share some audits."""
+    paper = chapter.removesuffix("_controls")
+    names = [name for name in recorded_chapters() if name.removesuffix("_controls") == paper]
+    return Earlier({name: read_recording(paths.results_dir() / name) for name in names})

@@ -20,6 +20,7 @@ HOW_TO_RUN: dict[str, Any] = {
     "scheduler": None,
     "results_dir": None,
 }
+MODES = ("replay", "compute", "extend")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -62,8 +63,8 @@ def resolve(profiles: Profiles, given: Mapping[str, Any]) -> Parameters:
     mode = given["mode"] or (
         "replay" if (profile, precision) == ("book", "fp32") and not changes else "compute"
     )
-    if mode not in ("replay", "compute"):
-        raise unknown("mode", mode, ["replay", "compute"])
+    if mode not in MODES:
+        raise unknown("mode", mode, MODES)
     batch_size = _like(1, "batch_size", given["batch_size"])
     results_dir = None if given["results_dir"] is None else str(given["results_dir"])
     return Parameters(

@@ -15,7 +15,7 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
     """Compute a chapter into the folder `out`. Returns the executed notebook and its results folder."""
     notebook = find_chapter(name)
     parameters = notebook.resolve({"mode": "compute", **given})
-    if parameters.mode != "compute":
+    if parameters.mode == "replay":
         raise InputError("`xaibook run` always computes. To replay the recorded rows, use `xaibook build`.")
     if record and (parameters.profile != "book" or parameters.changes or parameters.precision != "fp32"):
         raise InputError(
