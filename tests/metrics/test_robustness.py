@@ -98,6 +98,8 @@ def test_seconds_times_one_map_with_no_shared_pass(monkeypatch):
         methods = ["saliency", "input_x_gradient", "smoothgrad", "vargrad", "centre"]
         table = xb.audit(model, methods, "seconds", samples(2), progress=False)
     assert table["value"].tolist() == [1, 1, 20, 20, 0] * 2  # on a clock that counts the model's inputs
+    assert len(torch.cat(seen)) == 2 * (1 + 2 + 40)  # a map of many passes is made once, for its time too
+    assert all("batches of 4" in detail for detail in table["detail"])
 
 
 def test_quantus_metrics_plug_in_one_image_at_a_time():

@@ -5,11 +5,20 @@ from xaibook.report.claims import judge
 from xaibook.report.comparisons import anova_table, cohens_d, estimate, least, paired_table
 from xaibook.report.figures import dot_plot
 from xaibook.report.gallery import gallery
+from xaibook.report.grids import grid_plot
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
-from xaibook.report.published import published
+from xaibook.report.published import published, published_cells
+from xaibook.report.ranks import friedman_table, rank_agreement, rank_plot
 from xaibook.report.rows import over_seeds, select
 from xaibook.report.scores import Scores
-from xaibook.report.tables import ledger_table, ranking_table, score_table, status_table, table
+from xaibook.report.tables import (
+    ledger_table,
+    published_table,
+    ranking_table,
+    score_table,
+    status_table,
+    table,
+)
 
 __all__ = [
     "Scores",
@@ -21,7 +30,9 @@ __all__ = [
     "dot_plot",
     "drawing",
     "estimate",
+    "friedman_table",
     "gallery",
+    "grid_plot",
     "interval_plot",
     "judge",
     "least",
@@ -31,6 +42,10 @@ __all__ = [
     "over_seeds",
     "paired_table",
     "published",
+    "published_cells",
+    "published_table",
+    "rank_agreement",
+    "rank_plot",
     "ranking_table",
     "score_table",
     "select",

@@ -75,7 +75,7 @@ def paired_table(gaps: Mapping[str, Any], caption: str = "") -> Shown:
         values = np.asarray(values, dtype=float)
         test = stats.ttest_1samp(values, 0, nan_policy="omit")
         found = estimate(values, level=1 - 0.05 / len(gaps))
-        rows.append([name, found, float(test.statistic), _p(min(test.pvalue * len(gaps), 1))])
+        rows.append([name, found, float(test.statistic), p_text(min(test.pvalue * len(gaps), 1))])
     key = f"Paired t tests. The 95% intervals and p are Bonferroni-corrected for {len(gaps)} comparisons."
     return table(rows, ["Comparison", "Difference", "t", "p"], f"{caption} {key}".strip())
 
@@ -97,10 +97,10 @@ def anova_table(
         [*factors, " × ".join(factors)], fitted.to_numpy(), strict=True
     ):
         share, p = ratio * above / (ratio * above + below), stats.f.sf(ratio, 1, len(wide) - 1)
-        rows.append([name, f"{ratio:.1f}", f"{above:.0f} and {below:.0f}", _p(p), float(share)])
+        rows.append([name, f"{ratio:.1f}", f"{above:.0f} and {below:.0f}", p_text(p), float(share)])
     key = f"Repeated measures on {len(wide)} samples; p has the lower-bound correction for sphericity."
     return table(rows, ["Effect", "F", "Degrees of freedom", "p", "Partial η²"], f"{caption} {key}".strip())
 
 
-def _p(value: float) -> str:
+def p_text(value: float) -> str:
     return "–" if math.isnan(value) else "<\xa00.001" if value < 0.001 else f"{value:.3f}"

@@ -20,6 +20,11 @@ def published(paper: str, metric: str) -> dict[tuple[str, str], float]:
 
     Where the authors' records and a summary of the paper differ, the records count.
     """
-    rows = read_published(paper)
-    rows = rows[rows["metric"] == metric].sort_values("source", key=lambda source: source == "records")
+    rows = published_cells(paper, metric).sort_values("source", key=lambda source: source == "records")
     return {(backbone_title(row.model), row.method): row.mean for row in rows.itertuples()}
+
+
+def published_cells(paper: str, metric: str) -> pd.DataFrame:
+    """The same as rows, each with its `model`, `method`, `mean`, `source` and, where known, `sd` and `n`."""
+    rows = read_published(paper)
+    return rows[rows["metric"] == metric]

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,14 @@ from xaibook.experiments.table import decode_settings
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.metrics.catalog import METRICS, MetricEntry
 from xaibook.report.names import backbone_title
-from xaibook.report.statistics import Estimate, extreme, mean_interval, rate_gap_interval, rate_interval
+from xaibook.report.statistics import (
+    Estimate,
+    extreme,
+    mean_interval,
+    median_interval,
+    rate_gap_interval,
+    rate_interval,
+)
 
 Cell = tuple[str, str]  # a backbone and a method
 _PHOTO = ["dataset", "sample"]
@@ -82,6 +90,21 @@ class Scores:
         gaps = [self.gap(*pair, level=1 - 0.05 / len(pairs)) for pair in pairs]
         return extreme(gaps, np.min)
 
+    def widest_gap(self, at_least: int = 2) -> Estimate:
+        """The widest gap on one backbone between two methods that each have `at_least` values, controls
+        aside, with a Bonferroni-corrected interval.
+        """
+        pairs = [
+            ((each, one), (each, other))
+            for each in self.backbones
+            for one, other in permutations(self.block(each, at_least, controls=False), 2)
+        ]
+        return extreme([self.gap(*pair, level=1 - 0.1 / len(pairs)) for pair in pairs], np.max)
+
+    def median(self, backbone: str, method: str) -> Estimate:
+        """The median of the rows that are `ok`, with an interval between two order statistics."""
+        return median_interval(self.cell(backbone, method)["value"].to_numpy())
+
     def highest_mean(self) -> Estimate:
         """The highest mean of any method on any backbone, with a Bonferroni-corrected interval."""
         methods = [name for name in self.methods if name not in CONTROLS]
@@ -104,11 +127,24 @@ class Scores:
 
         A degenerate map scores as the random control does, and ties fall in a seeded random order.
         """
-        block = pd.DataFrame({name: self._ranked_values(backbone, name) for name in sorted(self.methods)})
-        block = block.dropna(axis=1, how="all").dropna()
+        block = self._complete(backbone, sorted(self.methods))
         means = block.mean().sample(frac=1, random_state=seed)
         order = means.sort_values(ascending=self.entry.better == "lower", kind="stable").index
         return {name: self._estimate(block[name].to_numpy()) for name in order}
+
+    def block(self, backbone: str, at_least: int = 1, *, controls: bool = True) -> pd.DataFrame:
+        """Samples by methods, with no gaps, and signed so that higher is better.
+
+        It leaves out a method with fewer than `at_least` values, then a sample that any other lacks. A
+        degenerate map scores as the random control does.
+        """
+        methods = [name for name in self.methods if controls or name not in CONTROLS]
+        block = self._complete(backbone, methods, at_least)
+        return block if self.entry.better == "higher" else -block
+
+    def _complete(self, backbone: str, methods: Sequence[str], at_least: int = 1) -> pd.DataFrame:
+        block = pd.DataFrame({name: self._ranked_values(backbone, name) for name in methods})
+        return block.dropna(axis=1, thresh=at_least).dropna()
 
     def _estimate(self, values: np.ndarray, level: float = 0.95) -> Estimate:
         if self.entry.is_hit_rate:

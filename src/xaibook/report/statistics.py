@@ -60,6 +60,16 @@ def mean_interval(
     return Estimate(mean, max(mean - reach, bounds[0]), min(mean + reach, bounds[1]), count, missing)
 
 
+def median_interval(values: np.ndarray) -> Estimate:
+    """The sign test's 95% interval, which assumes no distribution. Fewer than six values get none."""
+    plain = mean_interval(values)
+    if not plain.n:
+        return plain
+    kept = values[~np.isnan(values)]
+    low, high = stats.quantile_test(kept).confidence_interval()
+    return plain._replace(mean=float(np.median(kept)), low=float(low), high=float(high))
+
+
 def rate_interval(hits: np.ndarray, level: float = 0.95) -> Estimate:
     """Wilson's interval, which keeps its width when every sample is a hit. Shared hits make it cautious."""
     plain = mean_interval(hits)

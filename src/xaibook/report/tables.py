@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 import pandas as pd
 
-from xaibook.explainers.catalog import CONTROLS
+from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.report.display import Shown
 from xaibook.report.names import backbone_title, dataset_title, method_title, without_seed
 from xaibook.report.scores import Scores
@@ -72,6 +72,24 @@ def score_table(scores: Scores, published: Published | None = None, caption: str
         rows.append(row)
     key = f"Means with 95% intervals; {scores.entry.better} is better."
     return _html_table(header, rows, f"{caption} {key}".strip())
+
+
+def published_table(published: Published, backbones: Sequence[str], caption: str = "") -> Shown:
+    """A paper's values for backbones that this run has not scored, each marked as not run."""
+    titles = list(map(backbone_title, backbones))
+    rows = [
+        [_method(method)]
+        + [
+            f"{rounded(published[title, method])}<br><small>not\xa0run</small>"
+            if (title, method) in published
+            else "–"
+            for title in titles
+        ]
+        for method in METHODS
+        if any((title, method) in published for title in titles)
+    ]
+    key = "These are the paper's values, not ours. A dash has none that we know of."
+    return _html_table(["Method", *titles], rows, f"{caption} {key}".strip())
 
 
 def ranking_table(scores: Scores, caption: str = "") -> Shown:
