@@ -6,8 +6,9 @@ BIN := .venv/bin
 book: .venv/installed
 	$(BIN)/xaibook build
 
+# Most tests are too small to keep two threads busy, so each core takes whole files.
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

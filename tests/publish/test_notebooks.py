@@ -142,6 +142,7 @@ def test_notebooks_are_stripped_and_declare_every_parameter(notebook):
 
 
 PAPER = chapters()["transfer"].resolve({"profile": "paper"}).values
+MANY_PASS = PAPER["costly_methods"] + PAPER["slow_methods"]
 
 
 @pytest.mark.slow
@@ -152,13 +153,14 @@ def test_one_step_of_the_paper_profile_at_random_weights(backbone):
         "occlusion": {"window": 160, "stride": 64},
         "rise": {"masks": 2},
     }
-    methods = [(name, fewest.get(name, {"samples": 2})) for name in PAPER["costly_methods"]]
-    methods += ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "rollout"]
+    methods = [(name, fewest.get(name, {"samples": 2})) for name in MANY_PASS]
+    methods += ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "rollout", "attn_lrp"]
     model = xb.load_model(backbone, pretrained=False)
     table = xb.audit(model, methods, "ebpg", "scenes", 1, targets=PAPER["mask_targets"], progress=False)
     statuses = dict(zip(table["method"], table["status"], strict=True))
     assert statuses.pop("rollout") == ("ok" if backbone.startswith("vit_") else "not_applicable")
-    assert statuses["saliency"] == "ok"
+    assert len(statuses) == 12
+    assert statuses["saliency"] == statuses["attn_lrp"] == "ok"
     assert set(statuses.values()) <= {"ok", "degenerate"}  # random weights can give an empty map
 
 
@@ -167,8 +169,7 @@ def test_the_manual_states_the_paper_profiles_passes():
     model.register_forward_pre_hook(
         lambda _, inputs: counts.update({inputs[0].requires_grad: len(inputs[0])})
     )
-    one_pass = ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "random"]
-    for methods in (one_pass, one_pass, PAPER["costly_methods"]):
-        xb.audit(model, methods, "ebpg", "scenes", 1, batch_size=32, progress=False)
+    one_pass = ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "rollout", "attn_lrp"]
+    xb.audit(model, one_pass + MANY_PASS, "ebpg", "scenes", 1, batch_size=32, progress=False)
     stated = f"{counts[False]:,} forward and {counts[True]} gradient passes"
     assert stated in (ROOT / "book/manual/scaling.md").read_text()

@@ -53,7 +53,7 @@ class Training:
 
     def build(self, inputs: list[int], *, trained: bool) -> Model:
         """The network for `inputs`: channels, classes and side. A trained one downloads no first weights."""
-        shape = self.shape | ({"start": None} if trained else {})
+        shape = {name: value for name, value in self.shape.items() if name != "start" or not trained}
         with global_seed(derive_seed(self.seed, self.network, "weights")):
             network = NETWORKS[self.network](*inputs, **shape)
         return Model(network, self.name, *getattr(network, "normalisation", ()))

@@ -32,7 +32,8 @@ def small(channels: int, classes: int, side: int, *, family: Family = "resnet") 
 
 
 def _resnet(channels: int, classes: int, side: int) -> nn.Module:
-    network = ResNet(BasicBlock, (1, 1, 1, 1), classes, channels, output_stride=16, channels=(16, 24, 40, 64))
+    block: Any = BasicBlock  # timm annotates an instance, and takes a class
+    network: Any = ResNet(block, (1, 1, 1, 1), classes, channels, output_stride=16, channels=(16, 24, 40, 64))
     # timm's stem has 64 channels whatever the stages have.
     network.conv1, network.bn1 = nn.Conv2d(channels, 16, 7, 2, 3, bias=False), nn.BatchNorm2d(16)
     network.layer1[0] = BasicBlock(16, 16)
@@ -40,7 +41,7 @@ def _resnet(channels: int, classes: int, side: int) -> nn.Module:
 
 
 def _vit(channels: int, classes: int, side: int) -> nn.Module:
-    shape = {"patch": 8, "width": 56, "depth": 3, "heads": 4}
+    shape: dict[str, Any] = {"patch": 8, "width": 56, "depth": 3, "heads": 4}
     return vit(channels, classes, side, **shape, mlp_ratio=2.5, dropout=0, head_dropout=0, positions="waves")
 
 

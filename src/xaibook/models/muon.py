@@ -21,10 +21,11 @@ class Muon(torch.optim.AdamW):
         # The last layer is the classifier, whose rows have no reason to move at right angles.
         matrices = [each.weight for each in layers[:-1] if getattr(each, "groups", 1) == 1]
         rest = [each for each in network.parameters() if not any(each is other for other in matrices)]
-        super().__init__([{"params": matrices}, {"params": rest}], rate, weight_decay=decay, fused=True)
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": rest}]
+        super().__init__(groups, rate, weight_decay=decay, fused=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         group = self.param_groups[0]
         rate, (kept, _) = group["lr"], group["betas"]
         for weight in (each for each in group["params"] if each.grad is not None):
