@@ -4,6 +4,7 @@ parts:
   - caption: The trials
     chapters:
       - file: transfer
+      - file: transfer_controls
       - file: wafer
       - file: wafer_controls
   - caption: Manual
