@@ -140,7 +140,8 @@ def test_a_changed_default_needs_a_new_version():
         "swin": [96, (2, 2, 6, 2), 3, 4, 4, 0.1, 0.3, None],
         "small": ["resnet"],
         "train_classifier": [
-            1, None, 32, 1e-3, 0.05, "one_cycle", "draws", "even", "balanced_accuracy", None, None, False,
+            1, None, 32, "adamw", 1e-3, 0.05, "one_cycle", "draws", "even", "balanced_accuracy", None, None,
+            None, False,
         ],
     }  # fmt: skip
 

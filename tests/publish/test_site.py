@@ -133,6 +133,16 @@ def test_the_wafer_chapters_draw_from_the_recording_and_name_what_is_simulated(p
     expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
 
 
+def test_the_equal_size_study_opens_with_every_family_and_draws_each_ones_maps(page):
+    page.goto("transfer_controls.html", wait_until="networkidle")
+    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
+    families = ["ResNet", "ViT", "Swin", "PVT", "MaxViT", "MobileViT", "EfficientViT"]
+    assert all(name in images[0][1] for name in ["EBPG", *families])
+    assert sum(alt.startswith("AttnLRP map") for _, alt in images) == len(families)
+    assert all(width > 50 and alt and "nan" not in alt.split() for width, alt in images)
+    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
+
+
 @pytest.mark.parametrize("name", ["transfer", "wafer", "manual/methods"])
 def test_maths_is_typeset(page, name):
     page.goto(f"{name}.html", wait_until="networkidle")
