@@ -24,6 +24,7 @@ FEW_PASSES = {
     "rise": {"masks": 12, "grid": 4},
     "lime": {"samples": 24, "cell": 8},
 }
+NEED_A_VIT = ("rollout", "bicam", "ag_cam", "chefer_lrp")
 
 
 def small_cnn(seed=0):

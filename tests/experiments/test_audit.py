@@ -3,7 +3,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
-from helpers import FEW_PASSES, corner_mask, random_images, samples, small_cnn, small_vit
+from helpers import FEW_PASSES, NEED_A_VIT, corner_mask, random_images, samples, small_cnn, small_vit
 from PIL import Image
 
 import xaibook as xb
@@ -46,7 +46,8 @@ def test_scores_do_not_depend_on_batch_size_order_or_the_other_methods():
         return table.sort_values(["model", "method", "metric", "sample"], ignore_index=True)
 
     expected = scores(EVERY_METHOD, samples(), 5)
-    assert (expected["status"] == "ok").mean() > 0.9
+    assert (expected.loc[expected["status"] != "not_applicable", "status"] == "ok").mean() > 0.95
+    assert set(expected.query("status == 'not_applicable'")["method"]) == set(NEED_A_VIT)
     for batch_size in (1, 2):
         pd.testing.assert_frame_equal(
             scores(EVERY_METHOD[::-1], samples()[::-1], batch_size), expected, atol=1e-4
@@ -176,8 +177,13 @@ def test_a_changed_default_needs_a_new_version():
         ("lime", 1): {"samples": 100, "cell": 16, "fill": "mean"},
         ("rollout", 1): {"blocks": None, "pool": None},
         ("attn_lrp", 1): {"gamma": 0.25, "variant": "attn"},
+        ("bicam", 1): {"temperature": 2.0, "blocks": None, "detach": True},
         ("input", 1): {"pool": None},
         ("mask_iou", 1): {"threshold": 0.5, "region": "auto"},
+        **{
+            (f"box_{name}", 1): {"threshold": 0.5, "part": "signed", "region": "auto"}
+            for name in ("iou", "f1", "precision", "recall", "accuracy")
+        },
         ("confidence_drop", 1): {"share": 0.1, "fill": "mean"},
         ("pointing_game", 1): {"region": "auto"},
         ("deletion", 1): {"steps": 20, "order": "most_first", "remainder": "spread"} | removal,

@@ -1,7 +1,7 @@
 import pytest
 import timm
 import torch
-from helpers import FEW_PASSES, random_images, recording, samples, small_cnn, small_vit
+from helpers import FEW_PASSES, NEED_A_VIT, random_images, recording, samples, small_cnn, small_vit
 from torch import nn
 from torch.testing import assert_close
 
@@ -68,7 +68,7 @@ def test_a_network_that_tuning_would_change_keeps_its_logits(how):
     assert_close(twin(random_images()), model(random_images()))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "rollout"])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in NEED_A_VIT])
 def test_tuning_does_not_change_a_map(method, monkeypatch):
     network, images, settings = with_statistics(small_cnn()), random_images(16), FEW_PASSES.get(method, {})
     maps = xb.explain(network, images, method, **settings)

@@ -1,11 +1,15 @@
-"""Maps read from a ViT's attention."""
+"""Maps read from a transformer's attention."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from xaibook.errors import InputError
 from xaibook.explainers.batch import Batch
 from xaibook.models.anatomy import class_token_vit, recording_attention, token_grid
+from xaibook.models.heads import Heads, plain_vit, read_heads
 
 
 def rollout(batch: Batch, *, blocks: int | None = None, pool: int | None = None) -> Tensor:
@@ -16,8 +20,7 @@ def rollout(batch: Batch, *, blocks: int | None = None, pool: int | None = None)
     block's attention from the class token.
     """
     vit = class_token_vit(batch.model)
-    if blocks is not None and blocks > len(vit.blocks):
-        raise InputError(f"This ViT has {len(vit.blocks)} blocks, not {blocks}. Lower `blocks`.")
+    _check_blocks(blocks, len(vit.blocks))
     with recording_attention(vit) as matrices, torch.no_grad():
         batch.model(batch.images)
     row = torch.zeros_like(matrices[0][:, 0, :1], dtype=batch.images.dtype)
@@ -26,3 +29,52 @@ def rollout(batch: Batch, *, blocks: int | None = None, pool: int | None = None)
         row = (row @ attention.to(row).mean(1) + row) / 2
     patches = row[:, 0, vit.num_prefix_tokens :]
     return batch.upsampled(patches.unflatten(1, token_grid(vit, batch.images)), pool)
+
+
+def bicam(
+    batch: Batch, *, temperature: float = 2.0, blocks: int | None = None, detach: bool = True
+) -> Tensor:
+    r""":math:`m_j = \sum_{l, h} \mathrm{softmax}(Z / T)_{0j}\ \partial f / \partial A_{0j}`, where head h of
+    block l has the scores Z and the attention A, and token 0 is the class token (Su and Luo, 2026).
+
+    The sum runs over the last `blocks` blocks: by default two thirds of them. With `detach`, as in the
+    authors' code, no gradient passes through an attention to earlier blocks. A Swin has no class token, so
+    as our own extension the sum there runs over every query of j's window.
+    """
+    if not temperature:
+        raise InputError("bicam's temperature must be above 0. The paper's is 2.")
+    every = _heads(batch, detach)
+    _check_blocks(blocks, len(every))
+    grids = [
+        heads.as_grid(((heads.scores / temperature).softmax(-1) * heads.gradients).sum((1, 2)))
+        for heads in every[-(blocks or round(2 * len(every) / 3)) :]
+    ]
+    return batch.upsampled(torch.stack([_spread(grid, grids[0]) for grid in grids]).sum(0))
+
+
+def ag_cam(batch: Batch) -> Tensor:
+    r""":math:`m_j = \sum_{l, h} \mathrm{sigmoid}(Z_{0j})\ \mathrm{ReLU}(\partial f / \partial A_{0j})` over
+    all blocks, with BiCAM's notation and its detach (Leem and Seo, 2024).
+    """
+    plain_vit(batch.model)
+    grids = [
+        heads.as_grid((heads.scores.sigmoid() * heads.gradients.relu()).sum((1, 2)))
+        for heads in _heads(batch, detach=True)
+    ]
+    return batch.upsampled(torch.stack(grids).sum(0))
+
+
+def _heads(batch: Batch, detach: bool) -> list[Heads]:
+    score = partial(batch.explained, model=batch.model)
+    return batch.shared(("heads", detach), lambda: read_heads(batch.model, batch.images, score, detach))
+
+
+def _spread(grid: Tensor, finest: Tensor) -> Tensor:
+    """A later stage's coarser grid at the finest one's size, with the same sum."""
+    resized = interpolate(grid[:, None], finest.shape[1:], mode="bilinear")[:, 0]
+    return resized * (grid.numel() / finest.numel())
+
+
+def _check_blocks(blocks: int | None, depth: int) -> None:
+    if blocks is not None and blocks > depth:
+        raise InputError(f"This network has {depth} blocks, not {blocks}. Lower `blocks`.")

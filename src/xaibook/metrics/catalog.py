@@ -22,6 +22,11 @@ METRICS = {
     ),
     "ebpg": MetricEntry("localisation.ebpg", "EBPG", "localisation", "higher", (0, 1)),
     "mask_iou": MetricEntry("localisation.mask_iou", "IoU", "localisation", "higher", (0, 1)),
+    "box_iou": MetricEntry("boxes.box_iou", "Box IoU", "localisation", "higher", (0, 1)),
+    "box_f1": MetricEntry("boxes.box_f1", "Box F1", "localisation", "higher", (0, 1)),
+    "box_precision": MetricEntry("boxes.box_precision", "Box precision", "localisation", "higher", (0, 1)),
+    "box_recall": MetricEntry("boxes.box_recall", "Box recall", "localisation", "higher", (0, 1)),
+    "box_accuracy": MetricEntry("boxes.box_accuracy", "Box accuracy", "localisation", "higher", (0, 1)),
     "alignment": MetricEntry("agreement.alignment", "Alignment", "agreement", "higher", (-1, 1)),
     "deletion": MetricEntry("faithfulness.deletion", "Deletion area", "faithfulness", "lower", (0, 1)),
     "insertion": MetricEntry("faithfulness.insertion", "Insertion area", "faithfulness", "higher", (0, 1)),
@@ -41,5 +46,7 @@ METRICS = {
     "stability": MetricEntry("robustness.stability", "Stability", "robustness", "higher", (-1, 1)),
     "seconds": MetricEntry("cost.seconds", "Seconds for one map", "cost", "lower", (0, math.inf)),
     "sparseness": MetricEntry("complexity.sparseness", "Sparseness", "complexity", "higher", (0, 1)),
+    # Neither way is a better explanation. The paper reads a rise as a sign of an attack.
+    "pnr": MetricEntry("balance.pnr", "Positive-to-negative ratio", "balance", "lower", (0, math.inf)),
 }
 CURVED_METRICS = ("deletion", "insertion")

@@ -17,6 +17,7 @@ _NEEDS = {
     "localisation": {"masks"},
     "agreement": {"images"},
     "complexity": set(),
+    "balance": set(),
     "faithfulness": {"model", "images"},
     "robustness": {"model", "images", "method"},
     "cost": {"model", "images", "method"},

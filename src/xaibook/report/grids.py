@@ -25,7 +25,11 @@ def grid_plot(scores: Scores, caption: str = "") -> Shown:
     axes.imshow(shades, cmap="Blues", vmin=0, vmax=1.1, aspect="auto")
     for (y, x), shade in np.ndenumerate(shades):
         cell = found[y][x]
-        style: dict[str, Any] = {"ha": "center", "va": "center", "color": "white" if shade > 0.68 else "black"}
+        style: dict[str, Any] = {
+            "ha": "center",
+            "va": "center",
+            "color": "white" if shade > 0.68 else "black",
+        }
         axes.text(x, y - 0.15, rounded(cell.mean) if cell.n else "–", size=9.5, weight="bold", **style)
         axes.text(x, y + 0.26, cell.brief().partition(" ")[2], size=6.8, **style)
     if first_control := next((i for i, name in enumerate(scores.methods) if name in CONTROLS), 0):

@@ -49,6 +49,9 @@ _COLOURS = {
     "lime": "#DDAA33",
     "rollout": "#AA4499",
     "attn_lrp": "#663333",
+    "bicam": "#225555",
+    "ag_cam": "#EE3377",
+    "chefer_lrp": "#666633",
 }
 CONTROL_GREY = "#777777"
 SERIES_COLOURS = ("#004488", "#997700", "#228833", "#000000")  # for what is not a method, such as a fill

@@ -1,0 +1,100 @@
+"""Chefer's transformer attribution. Its rules hand relevance R from an operation's output to its inputs."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from timm.layers import Mlp
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from xaibook.errors import NotApplicable
+from xaibook.explainers.batch import Batch
+from xaibook.models.anatomy import recording_attention, token_grid
+from xaibook.models.heads import plain_vit, split_heads
+
+Seen = dict[nn.Module, tuple[Tensor, Tensor]]  # each layer's input and output
+
+
+def chefer_lrp(batch: Batch) -> Tensor:
+    r"""The class token's row of :math:`C_L \cdots C_1`, with
+    :math:`C_l = I + \mathrm{mean}_h\, \mathrm{ReLU}(\partial f / \partial A \odot R_A)` and :math:`R_A` the
+    relevance of block l's attention (Chefer, Gur and Wolf, 2021).
+
+    A linear layer shares relevance among its positive contributions, each factor of a product gets half, and
+    the two terms of a residual sum are rescaled to keep their total. Norms, activations and the softmax pass
+    it on unchanged.
+    """
+    model = batch.engine.original  # the rules divide by activations, so they need full precision
+    vit, seen = _checked(plain_vit(model)), Seen()
+
+    def keep(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        seen[module] = inputs[0].detach(), output.detach()
+
+    with recording_attention(vit) as matrices, ExitStack() as hooks:
+        for module in [vit.head, *(layer for block in vit.blocks for layer in _layers(block))]:
+            hooks.enter_context(module.register_forward_hook(keep))
+        logits = model(batch.images.detach().requires_grad_())
+    gradients = torch.autograd.grad(batch.explained(logits, model), matrices)
+
+    chosen = one_hot(torch.tensor(batch.targets), logits.shape[1]).to(logits)
+    relevance = torch.zeros_like(seen[vit.blocks[-1].norm1][0])
+    relevance[:, 0] = through_linear(vit.head, seen[vit.head][0], chosen)
+    row = torch.zeros_like(relevance[..., :1]).mT
+    row[..., 0] = 1
+    for block, attention, gradient in reversed(list(zip(vit.blocks, matrices, gradients, strict=True))):
+        relevance, of_attention = through_block(block, seen, attention.detach(), relevance)
+        row = row + row @ (gradient * of_attention).relu().mean(1)
+    return batch.upsampled(row[:, 0, vit.num_prefix_tokens :].unflatten(1, token_grid(vit, batch.images)))
+
+
+def through_block(block: Any, seen: Seen, attention: Tensor, relevance: Tensor) -> tuple[Tensor, Tensor]:
+    """The relevance of the block's input, and of its attention matrices."""
+    skip, branch = through_sum(seen[block.norm2][0], seen[block.ls2][1], relevance)
+    for layer in (block.mlp.fc2, block.mlp.fc1):
+        branch = through_linear(layer, seen[layer][0], branch)
+    skip, branch = through_sum(seen[block.norm1][0], seen[block.ls1][1], skip + branch)
+
+    attn = block.attn
+    queries, keys, values = (split_heads(x, attn.num_heads) for x in seen[attn.qkv][1].chunk(3, 2))
+    branch = split_heads(through_linear(attn.proj, seen[attn.proj][0], branch), attn.num_heads)
+    of_attention, of_values = through_product(attention, values, branch)
+    of_queries, of_keys = through_product(attn.q_norm(queries), attn.k_norm(keys).mT, of_attention)
+    branch = torch.cat([each.transpose(1, 2).flatten(2) for each in (of_queries, of_keys.mT, of_values)], 2)
+    return skip + through_linear(attn.qkv, seen[attn.qkv][0], branch), of_attention
+
+
+def through_linear(layer: nn.Linear, x: Tensor, relevance: Tensor) -> Tensor:
+    """A contribution is positive where the input and the weight have one sign. The bias gets nothing."""
+    pairs = [(x.clamp(min=0), layer.weight.clamp(min=0)), (x.clamp(max=0), layer.weight.clamp(max=0))]
+    shares = _divided(relevance, sum(part @ weight.T for part, weight in pairs))
+    return sum(part * (shares @ weight) for part, weight in pairs)  # type: ignore[return-value]
+
+
+def through_product(left: Tensor, right: Tensor, relevance: Tensor) -> tuple[Tensor, Tensor]:
+    shares = _divided(relevance, left @ right) / 2
+    return left * (shares @ right.mT), right * (left.mT @ shares)
+
+
+def through_sum(first: Tensor, second: Tensor, relevance: Tensor) -> tuple[Tensor, Tensor]:
+    """The terms' totals may have opposite signs and grow without bound, so each is scaled to its share."""
+    parts = torch.stack([first, second]) * _divided(relevance, first + second)
+    totals = parts.sum((2, 3), keepdim=True)
+    parts = parts * _divided(totals.sign() * relevance.sum((1, 2), keepdim=True), totals.abs().sum(0))
+    return parts[0], parts[1]
+
+
+def _divided(above: Tensor, below: Any) -> Tensor:
+    return torch.where(below == 0, 0, above / below)
+
+
+def _layers(block: Any) -> list[nn.Module]:
+    norms_and_branches = [block.norm1, block.ls1, block.norm2, block.ls2]
+    return [*norms_and_branches, block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2]
+
+
+def _checked(vit: Any) -> Any:
+    one_head = isinstance(vit.head, nn.Linear) and not hasattr(vit, "head_dist")
+    if not one_head or any(type(block.mlp) is not Mlp for block in vit.blocks):
+        raise NotApplicable("Chefer's rules need one linear head and two-layer MLPs. Try attn_lrp.")
+    return vit
