@@ -133,17 +133,8 @@ def _panels(
         ]
         if any(isinstance(each[-1], float) for each in own):
             keys.append(Line2D([], [], color="black", marker="o", mfc="none", ms=9, ls="", label="Paper"))
-        columns = 4 if len(keys) == 4 and max(len(str(key.get_label())) for key in keys) < 9 else 3
-        legend = panel.legend(
-            handles=keys,
-            loc="outside lower center",
-            ncols=columns,
-            frameon=False,
-            fontsize=8.5,
-            columnspacing=1,
-        )
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        if [key.get_label() for key in keys] != [label.get_text() for label in axes.get_yticklabels()]:
+            _legend(panel, keys)
         tags.append(panel_tag(panel, f"Plot of {title}: {alt(own)}.", 440 if len(titles) == 1 else 340))
     return figure(wrapping_row(tags), caption)
 
@@ -174,3 +165,12 @@ def _limits(values: Iterable[float | None]) -> tuple[float, float]:
     finite = [each for each in values if each is not None and math.isfinite(each)] or [0.0]
     margin = 0.06 * (max(finite) - min(finite)) or 0.05
     return min(finite) - margin, max(finite) + margin
+
+
+def _legend(panel: Figure, keys: Sequence[Line2D]) -> None:
+    columns = 4 if len(keys) == 4 and max(len(str(key.get_label())) for key in keys) < 9 else 3
+    legend = panel.legend(
+        handles=keys, loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5, columnspacing=1
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)

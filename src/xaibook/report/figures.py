@@ -65,7 +65,8 @@ def _draw(axes: Axes, series: Mapping[str, Scores], backbone: str, published: Pu
     axes.set_ylim(len(labels) - 0.4, -0.6)
     if all(map(math.isfinite, first.entry.bounds)):
         axes.set_xlim(first.entry.bounds)
-    axes.set_xlabel(f"{first.entry.title} ({first.entry.better} is better)", size=9, parse_math=False)
+    gap = "\n" if len(first.entry.title) > 16 else " "  # a panel is narrow beside its methods' names
+    axes.set_xlabel(f"{first.entry.title}{gap}({first.entry.better} is better)", size=9, parse_math=False)
     axes.set_ylabel("Method (photos scored)", size=9)
     axes.set_title(backbone, size=11, weight="bold", parse_math=False)
     axes.tick_params(labelsize=9, left=False)
