@@ -126,11 +126,14 @@ class Worker:
 
     def _case(self, sample: Sample, batch: Batch, target: int | None = None) -> Case:
         """The sample's annotations, with a blank map. Until the target is known, those of all categories."""
-        if self.recipe.targets == "present" and target is not None:
-            sample = sample.about(target)
-        shape = sample.image.shape[-2:]
+        shape, others = sample.image.shape[-2:], None
+        if self.recipe.targets == "present":
+            others = checked_mask(sample.mask, "masks", shape) if len(sample.categories) > 1 else None
+            if target is not None:
+                sample = sample.about(target)
+                others = None if others is None or sample.mask is None else others & ~sample.mask.bool()
         masks = checked_mask(sample.mask, "masks", shape), checked_mask(sample.ignore, "ignore", shape)
-        return Case(torch.zeros(shape), *masks, sample.boxes, batch)
+        return Case(torch.zeros(shape), *masks, sample.boxes, batch, others=others)
 
     def _unannotated(self, job: Job, batch: Batch) -> dict[int, Outcome]:
         case, cells = self._case(job.sample, batch), self.recipe.cells

@@ -32,23 +32,29 @@ def rollout(batch: Batch, *, blocks: int | None = None, pool: int | None = None)
 
 
 def bicam(
-    batch: Batch, *, temperature: float = 2.0, blocks: int | None = None, detach: bool = True
+    batch: Batch,
+    *,
+    temperature: float = 2.0,
+    blocks: int | None = None,
+    detach: bool = True,
+    signed: bool = True,
 ) -> Tensor:
     r""":math:`m_j = \sum_{l, h} \mathrm{softmax}(Z / T)_{0j}\ \partial f / \partial A_{0j}`, where head h of
     block l has the scores Z and the attention A, and token 0 is the class token (Su and Luo, 2026).
 
     The sum runs over the last `blocks` blocks: by default two thirds of them. With `detach`, as in the
-    authors' code, no gradient passes through an attention to earlier blocks. A Swin has no class token, so
-    as our own extension the sum there runs over every query of j's window.
+    authors' code, no gradient passes through an attention to earlier blocks. Without `signed`, each head's
+    gradient passes a ReLU, as in AG-CAM. A Swin has no class token, so as our own extension the sum there
+    runs over every query of j's window.
     """
     if not temperature:
         raise InputError("bicam's temperature must be above 0. The paper's is 2.")
     every = _heads(batch, detach)
     _check_blocks(blocks, len(every))
-    grids = [
-        heads.as_grid(((heads.scores / temperature).softmax(-1) * heads.gradients).sum((1, 2)))
-        for heads in every[-(blocks or round(2 * len(every) / 3)) :]
-    ]
+    grids = []
+    for heads in every[-(blocks or round(2 * len(every) / 3)) :]:
+        gradients = heads.gradients if signed else heads.gradients.relu()
+        grids.append(heads.as_grid(((heads.scores / temperature).softmax(-1) * gradients).sum((1, 2))))
     return batch.upsampled(torch.stack([_spread(grid, grids[0]) for grid in grids]).sum(0))
 
 

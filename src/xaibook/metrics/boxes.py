@@ -1,16 +1,13 @@
 """Boxes drawn around a map's bright regions, scored against the object pixel by pixel."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 from xaibook.errors import InputError
 from xaibook.metrics.case import Case, Unscored
-from xaibook.metrics.localisation import Region, region_of
-
-# The map as it is, or only what speaks for the class, or only what speaks against it.
-Part = Literal["signed", "positive", "negative"]
+from xaibook.metrics.localisation import Part, Region, part_of, region_of
 
 
 class _Pixels(NamedTuple):
@@ -67,8 +64,7 @@ def box_accuracy(
 def _pixels(case: Case, threshold: float, part: Part, region: Region) -> _Pixels:
     if threshold >= 1:
         raise InputError(f"No pixel is above a threshold of {threshold}. Choose one from 0 to below 1.")
-    inside, values = region_of(case, region).numpy(), case.map.numpy()
-    values = {"signed": values, "positive": values.clip(0), "negative": (-values).clip(0)}[part]
+    inside, values = region_of(case, region).numpy(), part_of(case, part).numpy()
     counted = np.ones_like(inside) if case.ignore is None else ~case.ignore.numpy()
     least, span = values[counted].min(), np.ptp(values[counted])
     if not span:

@@ -34,3 +34,4 @@ class Case:
     boxes: Tensor | None
     sample: Batch  # a batch of one, which all of this sample's maps share
     method: Method | None = None
+    others: Tensor | None = None  # the mask of the objects that the target does not name

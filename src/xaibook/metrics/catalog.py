@@ -27,12 +27,16 @@ METRICS = {
     "box_precision": MetricEntry("boxes.box_precision", "Box precision", "localisation", "higher", (0, 1)),
     "box_recall": MetricEntry("boxes.box_recall", "Box recall", "localisation", "higher", (0, 1)),
     "box_accuracy": MetricEntry("boxes.box_accuracy", "Box accuracy", "localisation", "higher", (0, 1)),
+    "pixel_auroc": MetricEntry("localisation.pixel_auroc", "Pixel AUROC", "localisation", "higher", (0, 1)),
     "alignment": MetricEntry("agreement.alignment", "Alignment", "agreement", "higher", (-1, 1)),
     "deletion": MetricEntry("faithfulness.deletion", "Deletion area", "faithfulness", "lower", (0, 1)),
     "insertion": MetricEntry("faithfulness.insertion", "Insertion area", "faithfulness", "higher", (0, 1)),
     "lif_mif": MetricEntry("faithfulness.lif_mif", "LIF − MIF", "faithfulness", "higher", (-1, 1)),
     "confidence_drop": MetricEntry(
         "faithfulness.confidence_drop", "Confidence drop", "faithfulness", "higher", (-1, 1)
+    ),
+    "logit_drop": MetricEntry(
+        "faithfulness.logit_drop", "Logit drop", "faithfulness", "higher", (-math.inf, math.inf)
     ),
     "faithfulness_correlation": MetricEntry(
         "faithfulness.faithfulness_correlation", "Faithfulness Correlation", "faithfulness", "higher", (-1, 1)
@@ -44,7 +48,9 @@ METRICS = {
         "robustness.max_sensitivity", "Max-Sensitivity", "robustness", "lower", (0, math.inf)
     ),
     "stability": MetricEntry("robustness.stability", "Stability", "robustness", "higher", (-1, 1)),
+    "under_attack": MetricEntry("attacks.under_attack", "Under attack", "robustness", "lower", (0, math.inf)),
     "seconds": MetricEntry("cost.seconds", "Seconds for one map", "cost", "lower", (0, math.inf)),
+    "megabytes": MetricEntry("cost.megabytes", "Megabytes for one map", "cost", "lower", (0, math.inf)),
     "sparseness": MetricEntry("complexity.sparseness", "Sparseness", "complexity", "higher", (0, 1)),
     # Neither way is a better explanation. The paper reads a rise as a sign of an attack.
     "pnr": MetricEntry("balance.pnr", "Positive-to-negative ratio", "balance", "lower", (0, math.inf)),

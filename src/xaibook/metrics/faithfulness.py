@@ -1,5 +1,6 @@
 """Does the model's output move as the map says it should? P is the target's probability and f its logit."""
 
+import math
 from typing import Literal
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from xaibook.errors import InputError
 from xaibook.explainers.fills import Fill
 from xaibook.metrics.case import Case, Outcome, Unscored
-from xaibook.metrics.removal import Remainder, Transform, Unit, outputs, units_of
+from xaibook.metrics.removal import Remainder, Transform, Unit, generator, outputs, units_of
 from xaibook.seeding import derive_seed
 
 Order = Literal["most_first", "least_first"]
@@ -54,6 +55,32 @@ def confidence_drop(case: Case, *, share: float = 0.1, fill: Fill = "mean") -> f
     values = case.map.numpy()[None]
     top = values >= np.quantile(values, 1 - share)
     intact, after = outputs(case.sample, case.sample.model, fill, [np.zeros_like(top), top])[:, 1]
+    return float(intact - after)
+
+
+def logit_drop(
+    case: Case,
+    *,
+    part: Literal["positive", "negative"] = "positive",
+    share: float = 1.0,
+    at_random: bool = False,
+    fill: Fill = "mean",
+    unit: Unit = "pixel",
+) -> float:
+    r""":math:`f(x) - f(x \setminus S)`, with S the strongest `share` of the units whose sum has one sign.
+
+    If the signs mean what they say, it is above 0 for the positive part and below 0 for the negative one.
+    `at_random` gives its control: as many units, drawn from anywhere.
+    """
+    if not 0 < share <= 1:
+        raise InputError(f"logit_drop's share must be above 0 and at most 1, not {share}.")
+    units, sample, sign = units_of(case, unit, "signed"), case.sample, 1 if part == "positive" else -1
+    count = math.ceil(share * (sign * units.sums > 0).sum())
+    if not count:
+        raise Unscored("degenerate", f"the map has no {part} unit")
+    order = generator(sample, "logit_drop").permutation(len(units)) if at_random else units.ranked(sample)
+    removed = [units.mask(order[:0]), units.mask(order[::sign][:count])]
+    intact, after = outputs(sample, sample.engine.precise, fill, removed)[:, 0]
     return float(intact - after)
 
 
