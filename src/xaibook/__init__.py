@@ -8,12 +8,23 @@ if TYPE_CHECKING:
     from xaibook.datasets.sample import Sample
     from xaibook.errors import XaibookError
     from xaibook.experiments.grid import audit
+    from xaibook.experiments.shapley import train_shapley
     from xaibook.explainers.explain import explain
     from xaibook.metrics.score import score
     from xaibook.models.loading import load_model
     from xaibook.publish.chapter import Chapter
 
-__all__ = ["Chapter", "Sample", "XaibookError", "audit", "explain", "load_dataset", "load_model", "score"]
+__all__ = [
+    "Chapter",
+    "Sample",
+    "XaibookError",
+    "audit",
+    "explain",
+    "load_dataset",
+    "load_model",
+    "score",
+    "train_shapley",
+]
 
 # Imported on first use: torch takes seconds to load, and the command line rarely needs it.
 _HOMES = {
@@ -25,6 +36,7 @@ _HOMES = {
     "load_dataset": "datasets.catalog",
     "load_model": "models.loading",
     "score": "metrics.score",
+    "train_shapley": "experiments.shapley",
 }
 
 

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -20,6 +20,7 @@ from xaibook.models.devices import choose_device, hardware
 from xaibook.models.families import small
 from xaibook.models.model import Model
 from xaibook.models.networks import densenet, resnet_cbam, swin, vit
+from xaibook.models.shapley import ShapleyViT, fit_shapley
 from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 
@@ -43,23 +44,40 @@ class Training:
     recipe: dict[str, Any]
     seed: int
     version: int = VERSION
+    shapley: dict[str, Any] | None = None  # the recipe of its ViT-Shapley explainer, if it has one
 
     @property
     def name(self) -> str:
         return f"{self.title} (seed {self.seed})"
 
     def as_json(self) -> str:
-        return json.dumps(vars(self), sort_keys=True)
+        return json.dumps(
+            {name: each for name, each in vars(self).items() if each is not None}, sort_keys=True
+        )
 
     def build(self, inputs: list[int], *, trained: bool) -> Model:
         """The network for `inputs`: channels, classes and side. A trained one downloads no first weights."""
         shape = {name: value for name, value in self.shape.items() if name != "start" or not trained}
         with global_seed(derive_seed(self.seed, self.network, "weights")):
             network = NETWORKS[self.network](*inputs, **shape)
-        return Model(network, self.name, *getattr(network, "normalisation", ()))
+        return self.around(Model(network, self.name, *getattr(network, "normalisation", ())))
+
+    def around(self, classifier: Model) -> Model:
+        """The classifier, with an untrained surrogate and explainer if it is to have them."""
+        if self.shapley is not None:
+            with global_seed(derive_seed(self.seed, "explainer", "weights")):
+                classifier.network = ShapleyViT(classifier.network)
+        return classifier
 
 
-def make_training(title: str, network: Named, data: Named, seed: int, recipe: Mapping[str, Any]) -> Training:
+def make_training(
+    title: str,
+    network: Named,
+    data: Named,
+    seed: int,
+    recipe: Mapping[str, Any],
+    shapley: Mapping[str, Any] | None = None,
+) -> Training:
     (family, shape), (dataset, options) = (
         (each, {}) if isinstance(each, str) else each for each in (network, data)
     )
@@ -76,6 +94,7 @@ def make_training(title: str, network: Named, data: Named, seed: int, recipe: Ma
         settings.changed(dataset, loader, options),
         settings.changed("training", train_classifier, recipe),
         settings.checked("seed", seed, settings.Seed),
+        shapley=None if shapley is None else settings.changed("shapley", fit_shapley, shapley),
     )
 
 
@@ -85,7 +104,8 @@ class Trained:
 
     Attributes:
         facts: Its number of `parameters`, each split's `counts` by class, the validation `history`, and the
-            `hardware` and `seconds` of the run, or of its last part if it was resumed.
+            `hardware` and `seconds` of the run, or of its last part if it was resumed. Under `shapley`, the
+            histories of any `surrogate` and `explainer`.
         predictions: The test split, with the columns `sample`, `label` and `predicted`.
     """
 
@@ -155,14 +175,14 @@ def for_recording(
 def train(training: Training, device: str = "auto", *, progress: bool = True) -> Trained:
     """Train, going on from the cache. A finished run is only read."""
     parts = {part: load_dataset(training.dataset, split=part, **training.options) for part in SPLITS}
-    key = (
-        json.dumps(vars(training) | {"title": ""}, sort_keys=True),
-        *(p.fingerprint() for p in parts.values()),
-    )
+    key = replace(training, title="").as_json(), *(p.fingerprint() for p in parts.values())
     finished = Snapshots("finished", *key)
     if (found := finished.latest()) is None:
         steps = Snapshots(*key)
-        found = 0, _run(training, parts, steps, choose_device(device), progress)
+        if training.shapley is None:
+            found = 0, _run(training, parts, steps, choose_device(device), progress)
+        else:
+            found = 0, _run_shapley(training, parts, key, device, progress)
         finished.save(*found)
         if finished.latest():
             steps.clear()
@@ -193,11 +213,7 @@ def _run(
         progress,
         **training.recipe,
     )
-    # Rounded before any score is taken, so that the recorded weights are exactly the ones that were scored.
-    weights = {
-        name: (value.half() if value.ndim > 1 else value).cpu().contiguous()
-        for name, value in network.state_dict().items()
-    }
+    weights = _rounded(network)
     network.load_state_dict(weights)
     predicted = predict(model, parts["test"]).argmax(1)
     facts = {
@@ -211,3 +227,23 @@ def _run(
         "seconds": round(time.perf_counter() - started),
     }
     return {"facts": facts, "predicted": predicted, "weights": weights}
+
+
+def _run_shapley(
+    training: Training, parts: Mapping[str, Dataset], key: tuple[str, ...], device: str, progress: bool
+) -> dict[str, Any]:
+    base = train(replace(training, shapley=None), device, progress=progress)
+    started, model = time.perf_counter(), training.around(base.model()).to(choose_device(device))
+    recipe = training.shapley or {}
+    history = fit_shapley(model, parts["train"], parts["val"], key, training.seed, progress, **recipe)
+    facts = {"shapley": history, "seconds": base.facts["seconds"] + round(time.perf_counter() - started)}
+    predicted = torch.tensor(base.predictions["predicted"].tolist())
+    return {"facts": base.facts | facts, "predicted": predicted, "weights": _rounded(model.network)}
+
+
+def _rounded(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Rounded before any score is taken, so that the recorded weights are the ones that were scored."""
+    return {
+        name: (value.half() if value.ndim > 1 else value).cpu().contiguous()
+        for name, value in network.state_dict().items()
+    }

@@ -31,6 +31,7 @@ METHODS = {
     "bicam": MethodEntry("attention.bicam", "BiCAM", "attention"),
     "ag_cam": MethodEntry("attention.ag_cam", "AG-CAM", "attention"),
     "chefer_lrp": MethodEntry("chefer.chefer_lrp", "Chefer's LRP", "attention"),
+    "vit_shapley": MethodEntry("shapley.vit_shapley", "ViT-Shapley", "perturbation"),
     "random": MethodEntry("controls.random", "Random", "control"),
     "centre": MethodEntry("controls.centre", "Centre", "control"),
     "edges": MethodEntry("controls.edges", "Edges", "control"),

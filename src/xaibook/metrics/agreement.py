@@ -1,8 +1,11 @@
-"""Does the map follow the image?"""
+"""Does the map follow the image, or the Shapley values of its patches?"""
 
-from scipy.stats import spearmanr
+from scipy.stats import pearsonr, spearmanr
 
+from xaibook.explainers.shapley import sampled_values
 from xaibook.metrics.case import Case, Unscored
+from xaibook.metrics.removal import units_of
+from xaibook.models.shapley import shapley_vit
 
 
 def alignment(case: Case) -> float:
@@ -14,3 +17,17 @@ def alignment(case: Case) -> float:
     if image.min() == image.max():
         raise Unscored("not_applicable", "the image is constant, so there is no correlation")
     return float(spearmanr(case.map.flatten(), image.flatten()).statistic)
+
+
+def shapley_agreement(case: Case, *, permutations: int = 50) -> float:
+    r""":math:`\mathrm{corr}_j\big(\sum_{i \in j} m_i,\ \phi_j\big)`: Pearson's correlation over patches j,
+    with the Shapley values of `vit_shapley` sampled over `permutations` orders (Castro et al., 2009).
+
+    The model must come from `train_shapley`. The sampling's own noise keeps it below 1.
+    """
+    sample = case.sample
+    side = shapley_vit(sample.engine.original).surrogate.patch_embed.patch_size[0]
+    values = sample.shared(
+        ("shapley", permutations), lambda: sampled_values(sample, permutations, "agreement")
+    )
+    return float(pearsonr(units_of(case, side, "signed").sums, values[0].cpu().double().numpy()).statistic)

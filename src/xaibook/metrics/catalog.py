@@ -44,6 +44,9 @@ METRICS = {
     "faithfulness_estimate": MetricEntry(
         "faithfulness.faithfulness_estimate", "Faithfulness Estimate", "faithfulness", "higher", (-1, 1)
     ),
+    "shapley_agreement": MetricEntry(
+        "agreement.shapley_agreement", "Shapley agreement", "faithfulness", "higher", (-1, 1)
+    ),
     "max_sensitivity": MetricEntry(
         "robustness.max_sensitivity", "Max-Sensitivity", "robustness", "lower", (0, math.inf)
     ),

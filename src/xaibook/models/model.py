@@ -35,8 +35,7 @@ class Model(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        # Always a new tensor, so a network that works in place cannot alter the caller's images.
-        inputs = (images - self.mean.to(images)) / self.std.to(images)
+        inputs = self.normalised(images)
         if self.channels_last:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         with torch.autocast(images.device.type, self.autocast) if self.autocast else nullcontext():
@@ -46,6 +45,10 @@ class Model(nn.Module):
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
             raise InputError(f"The model must return logits as (N, classes), not {found}. Wrap it to do so.")
         return logits.float() if self.autocast else logits
+
+    def normalised(self, images: Tensor) -> Tensor:
+        """Always a new tensor, so a network that works in place cannot alter the caller's images."""
+        return (images - self.mean.to(images)) / self.std.to(images)
 
     def place(self, images: Tensor) -> Tensor:
         """A copy of `images` on the network's device and in its precision."""

@@ -67,7 +67,15 @@ class Chapter:
         return self._run.table(make_plan(models, methods, metrics, data, n, **options), curves)
 
     def train(
-        self, title: str, network: Named, data: Named, seed: int, *, keep: bool = False, **recipe: Any
+        self,
+        title: str,
+        network: Named,
+        data: Named,
+        seed: int,
+        *,
+        keep: bool = False,
+        shapley: Mapping[str, Any] | None = None,
+        **recipe: Any,
     ) -> Trained:
         """Train a classifier, going on from the cache. A replay looks it up.
 
@@ -77,9 +85,10 @@ class Chapter:
             data: The name of a data set that has splits, or a pair (name, options).
             seed: It fixes the first weights and every batch.
             keep: Save the weights with the results, for figures that need the model.
+            shapley: For a ViT, also train what `vit_shapley` needs, by this recipe of `train_shapley`.
             recipe: How to train, as the manual's page on training lists.
         """
-        return self._run.train(make_training(title, network, data, seed, recipe), keep)
+        return self._run.train(make_training(title, network, data, seed, recipe, shapley), keep)
 
     def command(self, **changes: Any) -> str:
         """The command that computes this run, with any further parameters changed."""

@@ -13,6 +13,7 @@ _BACKBONES = {
     "resnet50.a1_in1k": "ResNet-50",
     "vit_base_patch16_224": "ViT-B/16",
     "google/vit-base-patch16-224": "ViT-B/16",
+    "deit_base_patch16_224": "DeiT-B",
     "swin_base_patch4_window7_224": "Swin-B",
     "pvt_v2_b2": "PVTv2-B2",
     "maxvit_small_tf_224": "MaxViT-S",
@@ -52,6 +53,7 @@ _COLOURS = {
     "bicam": "#225555",
     "ag_cam": "#EE3377",
     "chefer_lrp": "#666633",
+    "vit_shapley": "#6699CC",
 }
 CONTROL_GREY = "#777777"
 SERIES_COLOURS = ("#004488", "#997700", "#228833", "#000000")  # for what is not a method, such as a fill

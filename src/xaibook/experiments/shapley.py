@@ -1,0 +1,52 @@
+"""`train_shapley`: give a reader's own ViT the explainer that `vit_shapley` needs."""
+
+import copy
+from typing import Any
+
+import torch
+
+from xaibook import settings
+from xaibook.datasets.sample import Dataset
+from xaibook.errors import InputError
+from xaibook.models.loading import ModelLike, load_model
+from xaibook.models.model import Model
+from xaibook.models.shapley import VALIDATED, ShapleyViT, fit_shapley
+from xaibook.seeding import derive_seed, global_seed
+
+
+@torch.inference_mode(False)
+def train_shapley(
+    model: ModelLike,
+    data: Dataset,
+    *,
+    seed: int = 0,
+    device: str = "auto",
+    progress: bool = True,
+    **recipe: Any,
+) -> Model:
+    """A copy of a ViT that the method `vit_shapley` can explain. Its logits are unchanged.
+
+    The same call goes on from the cache, and once finished only reads it.
+
+    Args:
+        model: A ViT, as `load_model` takes it.
+        data: From `load_dataset`. It needs no labels. The first tenth, or 256 images, validates.
+        seed: It fixes every draw.
+        device: Where a model given by name trains. A module trains where it is.
+        progress: Show progress bars.
+        recipe: `epochs`, `steps`, `batch`, `pairs`, `optimiser` and `rate`, as the manual's page on training
+            lists.
+    """
+    recipe = settings.changed("train_shapley", fit_shapley, recipe)
+    seed = settings.checked("seed", seed, settings.Seed)
+    if not isinstance(data, Dataset) or len(data) < 2:
+        raise InputError("train_shapley needs a data set of two images or more. Get one from load_dataset.")
+    copied = copy.deepcopy(load_model(model, device=device))
+    with global_seed(derive_seed(seed, "explainer", "weights")):
+        copied.network = ShapleyViT(copied.network).to(next(copied.parameters()))
+    held = min(VALIDATED, max(1, len(data) // 10))
+    # Hashing every image would take as long as an epoch, so the ids and the validation images stand for all.
+    key = copied.fingerprint(), data.ids, data[:held].fingerprint(), sorted(recipe.items()), seed
+    fit_shapley(copied, data[held:], data[:held], key, seed, progress, **recipe)
+    copied.name = copied.name and f"{copied.name} with ViT-Shapley"
+    return copied.eval()
