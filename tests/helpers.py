@@ -11,6 +11,7 @@ from timm.models import VisionTransformer
 from torch import nn
 
 import xaibook as xb
+from xaibook.models.shapley import ShapleyViT
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,7 +25,7 @@ FEW_PASSES = {
     "rise": {"masks": 12, "grid": 4},
     "lime": {"samples": 24, "cell": 8},
 }
-NEED_A_VIT = ("rollout", "bicam", "ag_cam", "chefer_lrp")
+NEED_A_VIT = ("rollout", "bicam", "ag_cam", "chefer_lrp", "vit_shapley")
 
 
 def small_cnn(seed=0):
@@ -47,6 +48,15 @@ def small_vit(kind=VisionTransformer, **options):
         network = kind(num_classes=5, **options)
         for weight in network.parameters():
             weight.data.add_(0.3 * torch.randn_like(weight))
+    return network.eval()
+
+
+def shapley_vit(**options):
+    """A ViT that every method can explain. Its explainer is untrained, but not constant."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = ShapleyViT(small_vit(**options))
+        network.explainer.head[-2].weight.data.normal_(std=0.1)
     return network.eval()
 
 

@@ -3,17 +3,27 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
-from helpers import FEW_PASSES, NEED_A_VIT, corner_mask, random_images, samples, small_cnn, small_vit
+from helpers import (
+    FEW_PASSES,
+    NEED_A_VIT,
+    corner_mask,
+    random_images,
+    samples,
+    shapley_vit,
+    small_cnn,
+    small_vit,
+)
 from PIL import Image
 
 import xaibook as xb
 from xaibook import settings
 from xaibook.datasets.sample import Category, with_categories
 from xaibook.explainers.catalog import METHODS
-from xaibook.metrics.catalog import METRICS
+from xaibook.metrics.catalog import MACHINE_METRICS, METRICS
 
 EVERY_METHOD = [(name, FEW_PASSES.get(name, {})) for name in METHODS]
-REPEATABLE = [name for name in METRICS if name != "seconds"]
+CHEAPER = {"under_attack": {"steps": 1}, "shapley_agreement": {"permutations": 1}}
+REPEATABLE = [(name, CHEAPER.get(name, {})) for name in METRICS if name not in MACHINE_METRICS]
 
 
 def audit(*arguments, **options):
@@ -21,7 +31,7 @@ def audit(*arguments, **options):
 
 
 def test_the_table_equals_explain_then_score():
-    model, data = small_vit(), samples(2)
+    model, data = shapley_vit(), samples(2)
     table = audit(model, EVERY_METHOD, REPEATABLE, data, seed=3)
     assert (
         " ".join(table.columns)
@@ -34,9 +44,10 @@ def test_the_table_equals_explain_then_score():
         maps = xb.explain(model, images, method, seed=3, ids=["s0", "s1"], **options)
         inputs = {"masks": [corner_mask()] * 2, "model": model, "images": images, "method": (method, options)}
         inputs |= {"seed": 3, "ids": ["s0", "s1"]}
-        for metric in REPEATABLE:
+        for metric, given in REPEATABLE:
             found = table[(table["method"] == method) & (table["metric"] == metric)]["value"].tolist()
-            assert found == pytest.approx(xb.score(metric, maps, **inputs).tolist(), abs=1e-4, nan_ok=True)
+            expected = xb.score(metric, maps, **inputs, **given)
+            assert found == pytest.approx(expected.tolist(), abs=1e-4, nan_ok=True)
 
 
 def test_scores_do_not_depend_on_batch_size_order_or_the_other_methods():
@@ -177,7 +188,18 @@ def test_a_changed_default_needs_a_new_version():
         ("lime", 1): {"samples": 100, "cell": 16, "fill": "mean"},
         ("rollout", 1): {"blocks": None, "pool": None},
         ("attn_lrp", 1): {"gamma": 0.25, "variant": "attn"},
-        ("bicam", 1): {"temperature": 2.0, "blocks": None, "detach": True},
+        ("bicam", 1): {"temperature": 2.0, "blocks": None, "detach": True, "signed": True},
+        ("vit_shapley", 1): {"permutations": None},
+        ("shapley_agreement", 1): {"permutations": 50},
+        ("pixel_auroc", 1): {"part": "signed", "region": "auto", "against": "rest"},
+        ("logit_drop", 1): {
+            "part": "positive",
+            "share": 1.0,
+            "at_random": False,
+            "fill": "mean",
+            "unit": "pixel",
+        },
+        ("under_attack", 1): {"attack": "pgd", "read": "pnr", "steps": None, "scrambled": False},
         ("input", 1): {"pool": None},
         ("mask_iou", 1): {"threshold": 0.5, "region": "auto"},
         **{

@@ -151,3 +151,20 @@ def test_training_on_cuda_in_mixed_precision():
     found = train(small(mixed_precision=True), "cuda")
     assert found.facts["hardware"] == torch.cuda.get_device_name()
     assert found.model()(torch.zeros(1, 1, 32, 32)).isfinite().all()
+
+
+def test_a_shapley_explainer_is_recorded_with_its_classifier_and_verifies(tmp_path):
+    network = "vit", {"patch": 16, "width": 16, "depth": 1, "heads": 2}
+    plain = make_training("ViT", network, DATA, 0, {"steps": 2, "batch": 8})
+    run = LiveRun("cpu", 8)
+    found = run.train(replace(plain, shapley={"epochs": 1, "steps": 2, "batch": 8, "pairs": 1}), keep=True)
+    table = run.table(make_plan(found, "vit_shapley", ("shapley_agreement", {"permutations": 2}), DATA, 2))
+    assert set(table["status"]) == {"ok"}
+    test = xb.load_dataset(DATA[0], split="test", **DATA[1])
+    assert predict(found.model(), test).equal(predict(train(plain).model(), test))
+    tables, files = run.contents()
+    Recording(run.manifest(), tables, [], files).write(tmp_path / "results")
+    recording = read_recording(tmp_path / "results")
+    assert Replay(recording, "").train(found.training, keep=True).weights == found.weights
+    checked = verify(recording)
+    assert (checked.problems, checked.rows) == ([], 2)

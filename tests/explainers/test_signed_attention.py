@@ -216,3 +216,11 @@ def test_chefers_map_multiplies_its_blocks_matrices_and_no_block_loses_relevance
 def test_what_they_cannot_explain_is_refused(network, method, given, message):
     with pytest.raises(xb.XaibookError, match=message):
         xb.explain(network(), IMAGES, method, **given)
+
+
+def test_without_its_sign_bicam_keeps_each_heads_positive_gradient():
+    vit = small_vit().double()
+    scores, attention, _, logit = written_out(vit, detach=True)
+    gradients = torch.stack(torch.autograd.grad(logit, attention))
+    terms = ((torch.stack(scores) / 2).softmax(-1) * gradients.relu())[1:, ..., 0, 1:].sum((0, 2))
+    assert_same_maps(xb.explain(vit, IMAGES, "bicam", TARGET, signed=False), stretched(terms.view(-1, 4, 4)))

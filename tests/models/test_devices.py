@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import xaibook as xb
 from xaibook.explainers.catalog import METHODS
-from xaibook.metrics.catalog import METRICS
+from xaibook.metrics.catalog import MACHINE_METRICS, METRICS
 from xaibook.models.devices import choose_device
 
 PRETEND = torch.device("meta")
@@ -72,8 +72,11 @@ class Constructors(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+REPEATABLE = [name for name in METRICS if name not in MACHINE_METRICS]
+
+
 def audit(model):
-    metrics = [(name, {"steps": 4} if "deletion" in name else {}) for name in METRICS if name != "seconds"]
+    metrics = [(name, {"steps": 4} if "deletion" in name else {}) for name in REPEATABLE]
     methods = [(name, FEW_PASSES.get(name, {})) for name in METHODS]
     tables = [
         xb.audit(model, methods, ["ebpg", "max_sensitivity"], samples(2), progress=False),

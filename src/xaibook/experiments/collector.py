@@ -10,6 +10,7 @@ from xaibook.experiments.plan import Plan, Subject
 from xaibook.experiments.table import KEY, Row
 from xaibook.experiments.worker import Job, Result, outcome_of
 from xaibook.metrics.case import Outcome
+from xaibook.metrics.catalog import MACHINE_METRICS
 from xaibook.seeding import fingerprint
 
 # Rows are written once they hold this much work. One at a time would fill the cache with tiny files.
@@ -79,7 +80,7 @@ class Collector:
             self.give_up(name, outcome_of(error))
             return None
         for row in self.rows[name] if self.store else []:
-            timed_on = [self._machine] if row["metric"] == "seconds" else []
+            timed_on = [self._machine] if row["metric"] in MACHINE_METRICS else []
             key = fingerprint(content, row["version"], *(row[each] for each in KEY), *timed_on)
             row.update(self.store.rows.get(key, {}) if self.store else {}, key=row["version"] and key)
             self._name_machine(row)
@@ -92,7 +93,7 @@ class Collector:
         return Job(sample, lacking) if lacking else None
 
     def _name_machine(self, row: Row) -> None:
-        if row["metric"] == "seconds" and row.get("status") == "ok":
+        if row["metric"] in MACHINE_METRICS and row.get("status") == "ok":
             row["detail"] = self._machine
 
     def _flush(self) -> None:

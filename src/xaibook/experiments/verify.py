@@ -18,6 +18,7 @@ from xaibook.experiments.recording import Recording
 from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings
 from xaibook.experiments.training import Trained, from_recording
 from xaibook.explainers.catalog import METHODS
+from xaibook.metrics.catalog import MACHINE_METRICS
 
 # On one score, or as a share of one above 1. Rounding can flip a ReLU that sits at zero, which moves a
 # gradient map far more than itself.
@@ -69,8 +70,13 @@ def _datasets_on_hand(
     recording: Recording, findings: Findings
 ) -> Iterator[tuple[Dataset, pd.DataFrame, dict[str, str]]]:
     scores = recording.tables["scores"]
-    # A time is not repeatable, and these statuses say nothing of the code.
-    scores = scores[~scores["status"].isin(["unavailable", "failed"]) & (scores["metric"] != "seconds")]
+    # A cost belongs to its machine, and these statuses say nothing of the code.
+    scores = scores[
+        ~scores["status"].isin(["unavailable", "failed"]) & ~scores["metric"].isin(MACHINE_METRICS)
+    ]
+    if (attacked := scores["metric"] == "under_attack").any():
+        findings.notes.append(f"Not checked: {attacked.sum():,} rows of attacks, which amplify rounding.")
+        scores = scores[~attacked]
     options = scores["settings"].map(lambda text: json.dumps(decode_settings(text, "data"), sort_keys=True))
     for (name, text), samples in recording.tables["samples"].groupby(["dataset", "options"]):
         try:

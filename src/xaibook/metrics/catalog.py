@@ -58,4 +58,5 @@ METRICS = {
     # Neither way is a better explanation. The paper reads a rise as a sign of an attack.
     "pnr": MetricEntry("balance.pnr", "Positive-to-negative ratio", "balance", "lower", (0, math.inf)),
 }
+MACHINE_METRICS = ("seconds", "megabytes")  # another machine gives another value
 CURVED_METRICS = ("deletion", "insertion")

@@ -3,13 +3,14 @@
 from xaibook.report.charts import drawing, interval_plot, line_plot
 from xaibook.report.claims import judge
 from xaibook.report.comparisons import anova_table, cohens_d, estimate, least, paired_table
+from xaibook.report.detectors import attack_readings, detection, detection_curve, detection_gap
 from xaibook.report.figures import dot_plot
 from xaibook.report.gallery import gallery
 from xaibook.report.grids import grid_plot
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
 from xaibook.report.published import published, published_cells
 from xaibook.report.ranks import friedman_table, rank_agreement, rank_plot
-from xaibook.report.rows import over_seeds, select
+from xaibook.report.rows import correct, over_seeds, select
 from xaibook.report.scores import Scores
 from xaibook.report.tables import (
     ledger_table,
@@ -23,10 +24,15 @@ from xaibook.report.tables import (
 __all__ = [
     "Scores",
     "anova_table",
+    "attack_readings",
     "backbone_title",
     "class_name",
     "cohens_d",
+    "correct",
     "dataset_title",
+    "detection",
+    "detection_curve",
+    "detection_gap",
     "dot_plot",
     "drawing",
     "estimate",

@@ -12,6 +12,7 @@ _BACKBONES = {
     "resnet50": "ResNet-50",
     "resnet50.a1_in1k": "ResNet-50",
     "vit_base_patch16_224": "ViT-B/16",
+    "vit_base_patch16_224.orig_in21k_ft_in1k": "ViT-B/16",
     "google/vit-base-patch16-224": "ViT-B/16",
     "deit_base_patch16_224": "DeiT-B",
     "swin_base_patch4_window7_224": "Swin-B",

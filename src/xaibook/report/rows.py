@@ -27,6 +27,20 @@ def select(table: pd.DataFrame, methods: Iterable[str | tuple[str, Mapping[str, 
     return table[chosen]
 
 
+def correct(predicted: pd.DataFrame, labelled: pd.DataFrame) -> list[str]:
+    """The samples that one model classifies correctly, in the data set's order.
+
+    `predicted` is an audit of its predictions, and `labelled` any audit of the same samples with
+    `targets="label"`. A sample that has no label is kept.
+    """
+    answers, labels = (each.groupby("sample", sort=False)["target"].first() for each in (predicted, labelled))
+    if absent := set(answers.index) - set(labels.index):
+        raise InputError(f"The audit of the labels lacks sample {min(absent)!r}. Give both the same samples.")
+    return [
+        name for name, answer in answers.dropna().items() if pd.isna(labels[name]) or labels[name] == answer
+    ]
+
+
 def over_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "random") -> pd.DataFrame:
     """Average the rows of classifiers that differ only in their seed, so that each sample counts once.
 
