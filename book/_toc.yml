@@ -7,6 +7,8 @@ parts:
       - file: transfer_controls
       - file: wafer
       - file: wafer_controls
+      - file: bicam
+      - file: bicam_controls
   - caption: Manual
     chapters:
       - file: manual/running

@@ -35,8 +35,9 @@ def test_list():
 
 def test_claims_prints_the_recorded_ledger():
     ledger = json.loads(run("claims", "--json").stdout)
-    numbers = {(row["paper"], int(row["id"].rstrip("abcde"))) for row in ledger}
-    assert numbers == {("transfer", n) for n in range(1, 10)} | {("wafer", n) for n in range(1, 21)}
+    numbers = {(row["paper"], int(row["id"].rstrip("abcdefg"))) for row in ledger}
+    counts = {"transfer": 9, "wafer": 20, "bicam": 8}
+    assert numbers == {(paper, n + 1) for paper, count in counts.items() for n in range(count)}
     assert all(row["n"] for row in ledger if row["paper"] == "wafer" and row["id"] != "10")
     assert all(row["reason"] and (row["measured"] is None) == (row["verdict"] == "not run") for row in ledger)
     text = run("claims").stdout

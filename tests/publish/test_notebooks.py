@@ -173,3 +173,14 @@ def test_the_manual_states_the_paper_profiles_passes():
     xb.audit(model, one_pass + MANY_PASS, "ebpg", "scenes", 1, batch_size=32, progress=False)
     stated = f"{counts[False]:,} forward and {counts[True]} gradient passes"
     assert stated in (ROOT / "book/manual/scaling.md").read_text()
+
+
+BICAM = chapters()["bicam"].resolve({"profile": "paper"}).values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", [BICAM["backbone"], *BICAM["other_backbones"]])
+def test_one_step_of_bicams_paper_profile_at_random_weights(backbone):
+    model = xb.load_model(backbone, pretrained=False)
+    table = xb.audit(model, "bicam", ["pixel_auroc", "pnr"], "scenes", 1, progress=False)
+    assert list(table["status"]) == ["ok", "ok"]
