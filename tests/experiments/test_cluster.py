@@ -51,6 +51,7 @@ def test_a_chapter_runs_on_the_cluster(address, tmp_path):
     recording = read_recording(tmp_path / "runs/transfer-quick")
     assert recording.manifest["hardware"].startswith("Dask on")
     found = recording.tables["scores"].query("method == 'grad_cam' and metric == 'sparseness'")
+    found = found[found["settings"] == "{}"]  # the other rows explain another class
     expected = xb.audit("resnet18.a1_in1k", "grad_cam", "sparseness", "scenes", cache=False, progress=False)
     assert found["value"].tolist() == pytest.approx(expected["value"].tolist(), abs=1e-3)
 

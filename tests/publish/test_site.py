@@ -143,7 +143,18 @@ def test_the_equal_size_study_opens_with_every_family_and_draws_each_ones_maps(p
     expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
 
 
-@pytest.mark.parametrize("name", ["transfer", "wafer", "manual/methods"])
+@pytest.mark.parametrize(("name", "maps"), [("bicam", 4), ("bicam_controls", 3)])
+def test_the_bicam_chapters_draw_signed_maps_and_name_their_departures(page, name, maps):
+    page.goto(f"{name}.html", wait_until="networkidle")
+    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
+    assert sum(alt.startswith("BiCAM map") for _, alt in images) >= maps
+    assert sum(alt.startswith(("Plot of", "Dot plot")) for _, alt in images) >= 7
+    assert all(width > 50 and alt and "nan" not in alt.split() for width, alt in images)
+    expect(page.locator("article")).to_contain_text("reduced-resolution copies")
+    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning|agrees: False"))
+
+
+@pytest.mark.parametrize("name", ["transfer", "wafer", "bicam", "manual/methods"])
 def test_maths_is_typeset(page, name):
     page.goto(f"{name}.html", wait_until="networkidle")
     expect(page.locator("mjx-container").first).to_be_visible()
