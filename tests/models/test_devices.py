@@ -19,6 +19,8 @@ PRETEND = torch.device("meta")
 class Elsewhere(torch.Tensor):
     """Real values that claim to be on another device, and so cannot meet CPU tensors or become arrays."""
 
+    __module__ = "torch"  # foolbox knows a tensor by its class's module
+
     @staticmethod
     def __new__(cls, inner):
         self = torch.Tensor._make_wrapper_subclass(

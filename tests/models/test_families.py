@@ -39,10 +39,11 @@ def test_the_cam_layer_has_a_grid_of_at_least_four(family):
 
 def test_a_trained_one_is_scored_behind_the_normalisation_that_it_learnt_with():
     data = "planted", {"copies": 1}
-    recipe = {"steps": 12, "optimiser": "muon", "rate": 0.01, "augment": "none", "val_per_class": 1}
+    recipe = {"steps": 100, "optimiser": "muon", "rate": 0.01, "augment": "none", "val_per_class": 1}
     trained = train(make_training("Net", "small", data, 0, recipe), progress=False)
     images = torch.stack([sample.image for sample in xb.load_dataset("planted", split="test")[:50]])
     model, predicted = trained.model(), trained.predictions["predicted"][:50].tolist()
+    assert len(set(predicted)) > 3  # a network that gives one answer would hide the difference
     assert model(images).argmax(1).tolist() == predicted != model.network(images).argmax(1).tolist()
 
 
