@@ -172,6 +172,12 @@ def test_another_copy_of_the_data_is_compared_by_means(recorded, tmp_path):
     assert "saliency, ebpg" in problem
 
 
+@pytest.mark.parametrize(("shift", "passes"), [(0.02, True), (0.2, False)])
+def test_a_method_that_amplifies_rounding_is_held_to_its_mean(recorded, tmp_path, monkeypatch, shift, passes):
+    monkeypatch.setattr("xaibook.experiments.verify.UNSTEADY", ["saliency"])
+    assert (verify(resealed(recorded[2], tmp_path, shift)).problems == []) == passes
+
+
 def test_verify_does_not_pass_without_data(recorded, tmp_path):
     shutil.rmtree(tmp_path / "data")
     with pytest.raises(xb.XaibookError, match=r"Nothing could be recomputed.*xaibook data get imagenet"):

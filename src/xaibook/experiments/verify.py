@@ -23,7 +23,9 @@ from xaibook.metrics.catalog import MACHINE_METRICS
 # On one score, or as a share of one above 1. Rounding can flip a ReLU that sits at zero, which moves a
 # gradient map far more than itself.
 TOLERANCE = 5e-3
-MEAN_MARGIN = 0.05  # on a mean, for another copy of the photos
+# Its rules divide by sums near zero, which amplifies rounding. So its values are compared as means.
+UNSTEADY = ["chefer_lrp"]
+MEAN_MARGIN = 0.05  # on a mean, for those and for another copy of the photos
 COSTLY_SHARE = 5  # methods of many passes get one photo in this many
 OTHER_COPY_FACTOR = 4  # a comparison of means needs more photos than one of rows
 
@@ -59,7 +61,7 @@ def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str 
             exact = pairs["fingerprint"] == pairs["sample"].map(prints)
             label = f"{dataset.name}, {model}"
             _compare_rows(label, pairs[exact], findings)
-            _compare_means(label, pairs[~exact], findings)
+            _compare_means(label, pairs[~exact | pairs["method"].isin(UNSTEADY)], findings)
             findings.rows += len(pairs)
     if not findings.rows and not findings.problems:
         raise DataMissing(" ".join(["Nothing could be recomputed.", *findings.notes]))
@@ -143,6 +145,7 @@ def _compare_rows(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
     if pairs.empty:
         return
     gap = (pairs["value"] - pairs["value_now"]).abs() / pairs["value"].abs().clip(lower=1)
+    gap = gap.mask(pairs["method"].isin(UNSTEADY), 0)
     wrong = (gap > TOLERANCE) | (pairs["value"].isna() != pairs["value_now"].isna())
     for column in ("status", "target", "version"):
         wrong |= pairs[column].astype(str).fillna("") != pairs[f"{column}_now"].astype(str).fillna("")
