@@ -181,9 +181,10 @@ def test_search_finds_a_word(page):
 
 def test_the_front_page_recomputes_the_recorded_ledger(page):
     stored = json.loads(run("claims", "--json").stdout)
+    stored.sort(key=lambda row: PAGES.index(row["paper"]))
     page.goto("index.html")
     for fold in page.locator(".xb-fold > summary").all():
         fold.click()
     assert page.locator(".xb-verdict").all_inner_texts() == [row["verdict"] for row in stored]
-    measured = [f"{row['measured']:.2f}".replace("-", "−") for row in stored if row["n"]]
+    measured = [f"{row['measured']:z.2f}".replace("-", "−") for row in stored if row["n"]]
     assert page.locator(".xb-ledger .xb-number b").all_inner_texts() == measured
