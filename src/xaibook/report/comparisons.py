@@ -15,6 +15,11 @@ from xaibook.report.tables import table
 RESAMPLES = 2000
 
 
+def resamples(count: int) -> np.ndarray:
+    """A bootstrap's draws of `count` samples, one in each row. They are the same in every run."""
+    return np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+
+
 def estimate(values: Any, classes: Any = None, level: float = 0.95) -> Estimate:
     """The mean of `values` with Student's interval. With `classes`, the mean of the classes' means.
 
@@ -63,7 +68,7 @@ def cohens_d(first: Any, second: Any, level: float = 0.95) -> Estimate:
     found = Estimate(float(effect(np.arange(count)[None])[0]), n=count, not_ok=len(whole) - count)
     if count < 10:
         return found
-    resampled = effect(np.random.default_rng(0).integers(count, size=(RESAMPLES, count)))
+    resampled = effect(resamples(count))
     low, high = np.quantile(resampled, [(1 - level) / 2, (1 + level) / 2])
     return found._replace(low=float(low), high=float(high))
 

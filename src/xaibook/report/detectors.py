@@ -8,7 +8,7 @@ import pandas as pd
 
 from xaibook.errors import InputError
 from xaibook.experiments.table import decode_settings
-from xaibook.report.comparisons import RESAMPLES
+from xaibook.report.comparisons import resamples
 from xaibook.report.statistics import Estimate
 
 Measure = Literal["auroc", "aupr"]
@@ -98,7 +98,7 @@ def _bootstrap(statistic: Callable[[np.ndarray], Any], *given: Any) -> list[Esti
     found = np.atleast_1d(statistic(values))
     ends = np.full((2, len(found)), np.nan)
     if count >= 10:
-        draws = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
-        ends = np.quantile([np.atleast_1d(statistic(values[..., rows])) for rows in draws], [0.025, 0.975], 0)
+        resampled = [np.atleast_1d(statistic(values[..., rows])) for rows in resamples(count)]
+        ends = np.quantile(resampled, [0.025, 0.975], 0)
     rows = np.vstack([found, ends]).T.tolist()
     return [Estimate(mean, low, high, count, len(whole) - count) for mean, low, high in rows]
