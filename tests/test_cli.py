@@ -86,8 +86,6 @@ def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
     recording = read_recording(paths.results_dir() / name)
     if name == "transfer":  # these rows take minutes a photo, so they are left to `xaibook verify`
         slow = "method in ['occlusion', 'rise', 'lime'] or metric == 'faithfulness_estimate'"
-        many = "method in ['integrated_gradients', 'smoothgrad', 'vargrad', 'gradient_shap']"
-        slow += f" or model.str.contains('vit') and ({many} or metric == 'max_sensitivity')"
         recording.tables["scores"] = recording.tables["scores"].query(f"not ({slow})")
         monkeypatch.setattr(type(recording), "altered", lambda _: [])
     found = verify(recording, photos=2)
