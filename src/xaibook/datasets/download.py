@@ -21,8 +21,12 @@ def download(archives: Sequence[Archive], target: Path) -> None:
     unpacked = workshop / "unpacked"
     shutil.rmtree(unpacked, ignore_errors=True)  # left by a run that was killed
     try:
-        for path in fetched:
-            _unpack(path, unpacked)
+        unpacked.mkdir()
+        for archive, path in zip(archives, fetched, strict=True):
+            if archive.unpack:
+                _unpack(path, unpacked)
+            else:
+                shutil.copy(path, unpacked)
         if target.exists():
             target.rmdir()
         unpacked.rename(target)

@@ -8,6 +8,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from xaibook.datasets.concepts import Vocabulary
 from xaibook.seeding import fingerprint
 
 
@@ -32,8 +33,9 @@ class Sample:
         mask: (H, W) booleans, true on the annotated objects.
         ignore: (H, W) booleans, true on pixels that count neither for a map nor against it.
         boxes: (K, 4) as left, top, right, bottom, in pixel edges: the whole image is (0, 0, W, H).
-        concepts: Concept labels, where a data set has them.
+        concepts: Booleans, true for the concepts of the data set's `vocabulary` that are present.
         categories: The annotations by category, where a picture can hold several.
+        parts: (P, 2) as x, y in pixel edges: where each of an object's parts is, or NaN if it is hidden.
     """
 
     id: str
@@ -44,6 +46,7 @@ class Sample:
     boxes: Tensor | None = field(default=None, repr=False)
     concepts: Tensor | None = field(default=None, repr=False)
     categories: tuple[Category, ...] = field(default=(), repr=False)
+    parts: Tensor | None = field(default=None, repr=False)
 
     def present_classes(self) -> list[int]:
         """The classes that map to an object in the picture."""
@@ -61,7 +64,7 @@ class Sample:
         parts: list[object] = [self.image, self.label, self.mask, self.ignore, self.boxes]
         for category in self.categories:
             parts += [category.classes, category.mask, category.boxes]
-        return fingerprint(*parts)
+        return fingerprint(*parts, *(each for each in (self.concepts, self.parts) if each is not None))
 
 
 def with_categories(sample: Sample, categories: Iterable[Category]) -> Sample:
@@ -93,6 +96,13 @@ class Dataset(Sequence[Sample]):
     labels: Mapping[str, int] = field(default_factory=dict, repr=False)  # by id, in a data set to train on
     ids_are_hashes: bool = field(default=False, repr=False)
     generated: bool = field(default=False, repr=False)  # one rule makes every sample from its id
+    classes: tuple[str, ...] = field(default=(), repr=False)  # the labels' names, in a data set with concepts
+    vocabulary: Vocabulary | None = field(default=None, repr=False)
+
+    @classmethod
+    def empty(cls, name: str) -> "Dataset":
+        """What a loader returns when its files are not there."""
+        return cls(name, [], dict[str, Sample]().__getitem__)
 
     def only(self, ids: list[str]) -> "Dataset":
         return replace(self, ids=ids)

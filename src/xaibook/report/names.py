@@ -14,6 +14,7 @@ _BACKBONES = {
     "vit_base_patch16_224": "ViT-B/16",
     "vit_base_patch16_224.orig_in21k_ft_in1k": "ViT-B/16",
     "google/vit-base-patch16-224": "ViT-B/16",
+    "facebook/dinov2-small": "DINOv2-S",
     "deit_base_patch16_224": "DeiT-B",
     "swin_base_patch4_window7_224": "Swin-B",
     "pvt_v2_b2": "PVTv2-B2",
@@ -34,6 +35,11 @@ _DATASETS = {
     "simulated_wafers": "simulated wafers",
     "mvtec": "MVTec AD",
     "planted": "planted digits",
+    "digits": "Concept-MNIST",
+    "mnist": "Concept-MNIST",
+    "cub": "CUB",
+    "awa2": "AwA2",
+    "apy": "Pascal aPY",
 }
 
 # From Paul Tol's colour-blind-safe schemes. A mark always has its method's name beside it too.
