@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from xaibook.experiments.shapley import train_shapley
     from xaibook.explainers.explain import explain
     from xaibook.metrics.score import score
+    from xaibook.models.concept_model import ConceptModel
     from xaibook.models.loading import load_model
     from xaibook.publish.chapter import Chapter
 
 __all__ = [
     "Chapter",
+    "ConceptModel",
     "Sample",
     "XaibookError",
     "audit",
@@ -29,6 +31,7 @@ __all__ = [
 # Imported on first use: torch takes seconds to load, and the command line rarely needs it.
 _HOMES = {
     "Chapter": "publish.chapter",
+    "ConceptModel": "models.concept_model",
     "Sample": "datasets.sample",
     "XaibookError": "errors",
     "audit": "experiments.grid",

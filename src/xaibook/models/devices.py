@@ -33,6 +33,13 @@ def hardware(device: torch.device) -> str:
     return f"{named[1] if named else platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
 
 
+def fast_in_bf16(device: torch.device) -> bool:
+    """A processor that only emulates it is several times slower than in fp32."""
+    if device.type == "cpu":
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def synchronise(device: torch.device) -> None:
     """Wait for queued work, which a clock would otherwise miss."""
     if device.type in ("cuda", "mps"):

@@ -35,6 +35,7 @@ class Course:
     patience: int | None  # stop after this many epochs without a better one
     enough: float | None = None  # stop once the score is this high
     optimiser: Optimiser = "adamw"
+    warm_up: int = 0  # the epochs in which a cosine schedule first rises from 0
 
 
 def fit(
@@ -103,11 +104,19 @@ def _optimiser(network: nn.Module, course: Course) -> torch.optim.Optimizer:
 def _schedule(optimiser: torch.optim.Optimizer, course: Course) -> Any:
     if course.schedule == "plateau":
         return lr_scheduler.ReduceLROnPlateau(optimiser, factor=0.5, patience=5)
+    if course.schedule == "cosine" and course.warm_up:
+        return lr_scheduler.LambdaLR(optimiser, lambda epoch: _warmed_cosine(epoch, course))
     if course.schedule == "cosine":
         return lr_scheduler.CosineAnnealingLR(optimiser, course.epochs)
     total = course.epochs * course.steps
     # torch divides by zero if the warm-up is exactly one step long.
     return lr_scheduler.OneCycleLR(optimiser, course.rate, total, pct_start=0.1 if total != 10 else 0.2)
+
+
+def _warmed_cosine(epoch: int, course: Course) -> float:
+    if epoch < course.warm_up:
+        return epoch / course.warm_up
+    return (1 + math.cos(math.pi * (epoch - course.warm_up) / max(1, course.epochs - course.warm_up))) / 2
 
 
 def _best_epoch(history: list[dict[str, float]], course: Course) -> int:

@@ -1,5 +1,7 @@
 """Google's ViT-B/16, moved from transformers' names into timm's class so that there is one ViT code path."""
 
+from itertools import product
+
 import timm
 import torch
 from huggingface_hub import hf_hub_download
@@ -42,10 +44,16 @@ def _renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     }
     for kind in ("weight", "bias"):
         ours |= {f"{new}.{kind}": theirs[f"{old}.{kind}"] for new, old in _OUTER.items()}
-        for index in range(12):
-            block, layer = f"blocks.{index}", f"vit.encoder.layer.{index}"
-            ours |= {f"{block}.{new}.{kind}": theirs[f"{layer}.{old}.{kind}"] for new, old in _BLOCK.items()}
-            ours[f"{block}.attn.qkv.{kind}"] = torch.cat(
-                [theirs[f"{layer}.attention.attention.{part}.{kind}"] for part in ("query", "key", "value")]
-            )
+    return ours | block_weights(theirs, "vit.encoder.layer", _BLOCK)
+
+
+def block_weights(theirs: dict[str, Tensor], prefix: str, names: dict[str, str]) -> dict[str, Tensor]:
+    """The twelve blocks of a ViT from transformers, by timm's names."""
+    ours: dict[str, Tensor] = {}
+    for index, kind in product(range(12), ("weight", "bias")):
+        block, layer = f"blocks.{index}", f"{prefix}.{index}"
+        ours |= {f"{block}.{new}.{kind}": theirs[f"{layer}.{old}.{kind}"] for new, old in names.items()}
+        ours[f"{block}.attn.qkv.{kind}"] = torch.cat(
+            [theirs[f"{layer}.attention.attention.{part}.{kind}"] for part in ("query", "key", "value")]
+        )
     return ours

@@ -1,6 +1,8 @@
 """From a name, a checkpoint or a module to a `Model`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +49,8 @@ def load_model(
         network = _from_checkpoint(name, Path(weights).expanduser(), options)
         name = f"{name} ({Path(weights).name})"
     elif pretrained:
-        network = _download(name)
+        with downloading(name):
+            network = _create(name, pretrained=True)
     else:
         network = _create(name, pretrained=False)
         name = f"{name} (random weights)"
@@ -80,9 +83,10 @@ def _create(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
     return timm.create_model(name.removeprefix("timm/"), pretrained=pretrained, **options)
 
 
-def _download(name: str) -> nn.Module:
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
     try:
-        return _create(name, pretrained=True)
+        yield
     except Exception as error:  # the hub, its HTTP client and timm each have their own
         raise WeightsUnavailable(
             f"Cannot download the pretrained weights of {name} ({describe(error)}) Check the connection to "
