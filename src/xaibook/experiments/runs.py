@@ -1,4 +1,4 @@
-"""The two ways to answer a chapter's audits and trainings: compute them, or replay them from a recording."""
+"""The two ways to answer a chapter's audits, trainings and studies: compute them, or replay them."""
 
 import json
 import time
@@ -13,12 +13,15 @@ from xaibook.experiments.earlier import Earlier
 from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.recording import Recording
+from xaibook.experiments.studies import Outcome, Study, outcomes_for_recording, perform, recorded_outcomes
 from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points
 from xaibook.experiments.training import Trained, Training, for_recording, from_recording, train
 from xaibook.metrics.catalog import CURVED_METRICS
+from xaibook.models.devices import choose_device
 from xaibook.seeding import fingerprint
 
 Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
+_SAMPLE_COLUMNS = ["dataset", "options", "sample", "position", "available", "fingerprint"]
 
 
 def _rounded(probability: float) -> float:
@@ -46,7 +49,17 @@ class LiveRun:
         self.weights: dict[str, str] = {}
         self.with_curves: set[tuple[Any, ...]] = set()
         self.classifiers: dict[str, Trained] = {}
+        self.outcomes: dict[str, Outcome] = {}
+        self.data_prints: dict[str, str] = {}
         self.kept: set[str] = set()
+
+    def study(self, study: Study, keep: bool) -> Outcome:
+        if (key := study.key()) not in self.outcomes:
+            self.outcomes[key] = perform(study, choose_device(self.device), self.data_prints)
+        self.hardware.add(self.outcomes[key].facts["hardware"])
+        if keep:
+            self.kept.add(key)
+        return self.outcomes[key]
 
     def train(self, training: Training, keep: bool) -> Trained:
         if training.name not in self.classifiers:
@@ -88,32 +101,38 @@ class LiveRun:
         return {
             "commit": self.commit,
             "extends": self.earlier.sources(self.rows.values()) if self.earlier else [],
-            "seeds": sorted({row["seed"] for row in self.rows.values()}),
+            "seeds": sorted(
+                {row["seed"] for row in self.rows.values()}
+                | {each.study.seed for each in self.outcomes.values()}
+            ),
             "libraries": provenance.libraries(),
             "hardware": "; ".join(sorted(self.hardware)),
-            "precision": ", ".join(sorted(self.precisions)),
+            "precision": ", ".join(sorted(self.precisions)) or "fp32",
             "batch_size": self.batch_size,
             "weights": self.weights,
             "data": {
                 name: {"samples": len(each), "fingerprint": fingerprint(*each)} for name, each in data.items()
-            },
+            }
+            | {name: {"fingerprint": each} for name, each in self.data_prints.items()},
             "run_seconds": round(time.perf_counter() - self.started),
             # Unlike run_seconds, this counts the rows that were resumed from the cache.
             "compute_seconds": round(sum(row["seconds"] for row in self.rows.values())),
-            "training_seconds": sum(each.facts["seconds"] for each in self.classifiers.values()),
+            "training_seconds": sum(each.facts["seconds"] for each in self.classifiers.values())
+            + sum(each.facts["seconds"] for each in self.outcomes.values()),
         }
 
     def contents(self) -> Contents:
         tables = {
             "scores": as_table(self.rows.values(), [*COLUMNS, "version"]),
-            "samples": pd.DataFrame(self.samples.values()),
+            "samples": pd.DataFrame(self.samples.values(), columns=_SAMPLE_COLUMNS),
         }
         # Curves would be most of a recording: it keeps those that were asked for, rounded.
         points = curve_points(row for key, row in self.rows.items() if key in self.with_curves)
         if not points.empty:
             tables["curves"] = points.assign(probability=points["probability"].map(_rounded))
         trainings, files = for_recording(self.classifiers.values(), self.kept)
-        return tables | trainings, files
+        studies, weights = outcomes_for_recording(self.outcomes, self.kept)
+        return tables | trainings | studies, files | weights
 
 
 class Replay:
@@ -124,6 +143,12 @@ class Replay:
         rows = recording.tables["scores"].to_dict("records")
         self.rows = {self._key(row): row for row in rows}
         self.classifiers = from_recording(recording)
+        self.outcomes = recorded_outcomes(recording)
+
+    def study(self, study: Study, keep: bool) -> Outcome:
+        if study.key() not in self.outcomes:
+            raise self._lacks(f"the study {study.key()}")
+        return self.outcomes[study.key()]
 
     def train(self, training: Training, keep: bool) -> Trained:
         found = self.classifiers.get(training.name)

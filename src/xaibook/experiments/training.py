@@ -213,7 +213,7 @@ def _run(
         progress,
         **training.recipe,
     )
-    weights = _rounded(network)
+    weights = rounded_weights(network)
     network.load_state_dict(weights)
     predicted = predict(model, parts["test"]).argmax(1)
     facts = {
@@ -238,10 +238,10 @@ def _run_shapley(
     history = fit_shapley(model, parts["train"], parts["val"], key, training.seed, progress, **recipe)
     facts = {"shapley": history, "seconds": base.facts["seconds"] + round(time.perf_counter() - started)}
     predicted = torch.tensor(base.predictions["predicted"].tolist())
-    return {"facts": base.facts | facts, "predicted": predicted, "weights": _rounded(model.network)}
+    return {"facts": base.facts | facts, "predicted": predicted, "weights": rounded_weights(model.network)}
 
 
-def _rounded(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+def rounded_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Rounded before any score is taken, so that the recorded weights are the ones that were scored."""
     return {
         name: (value.half() if value.ndim > 1 else value).cpu().contiguous()

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,14 +12,17 @@ from scipy import stats
 
 from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.sample import Dataset
-from xaibook.errors import DataMissing, InputError, XaibookError
+from xaibook.errors import DataMissing, InputError, WeightsUnavailable, XaibookError
 from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.recording import Recording
+from xaibook.experiments.studies import recorded_outcomes
 from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings
 from xaibook.experiments.training import Trained, from_recording
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import MACHINE_METRICS
+from xaibook.models.devices import choose_device
+from xaibook.seeding import fingerprint
 
 # On one score, or as a share of one above 1. Rounding can flip a ReLU that sits at zero, which moves a
 # gradient map far more than itself.
@@ -63,15 +67,79 @@ def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str 
             _compare_rows(label, pairs[exact], findings)
             _compare_means(label, pairs[~exact | pairs["method"].isin(UNSTEADY)], findings)
             findings.rows += len(pairs)
+    _recheck_studies(recording, photos, draws, device, findings)
     if not findings.rows and not findings.problems:
         raise DataMissing(" ".join(["Nothing could be recomputed.", *findings.notes]))
     return findings
 
 
+def _recheck_studies(
+    recording: Recording, photos: int, draws: random.Random, device: str, findings: Findings
+) -> None:
+    outcomes, known, unchecked = recorded_outcomes(recording), dict[str, str](), Counter[str]()
+    for key, outcome in outcomes.items():
+        study = outcome.study
+        label = f"{study.kind} {fingerprint(key)[:8]}"
+        if key != study.key():
+            findings.problems.append(f"{label} was recorded by another version of its code.")
+            continue
+        try:
+            fresh = study.recheck(lambda each: outcomes[each.key()], photos, draws, choose_device(device))
+        except (DataMissing, WeightsUnavailable) as error:
+            unchecked[str(error)] += 1
+            continue
+        if not (same_copy := study.data_prints(known) == outcome.facts["data"]):
+            findings.notes.append(f"{label}: this copy has another fingerprint, so means are compared.")
+        for title, rows in fresh.items():
+            _compare_table(f"{label}, {title}", outcome.tables[title], rows, same_copy, findings)
+    for reason, count in unchecked.items():
+        findings.notes.append(f"Not checked: {count} of the {len(outcomes)} studies. {reason}")
+
+
+def _compare_table(
+    label: str, recorded: pd.DataFrame, fresh: pd.DataFrame, same_copy: bool, findings: Findings
+) -> None:
+    """Rows are matched by every column that holds no floats."""
+    measures = list(fresh.select_dtypes("floating"))
+    names = [column for column in fresh if column not in measures]
+    pairs = fresh.merge(recorded, how="left", on=names, suffixes=("_now", ""), indicator=True)
+    findings.rows += len(pairs)
+    known = pairs["_merge"] == "both"
+    then, now = pairs[measures], pairs[[f"{each}_now" for each in measures]].set_axis(measures, axis=1)
+    gaps = (now - then) / then.abs().clip(lower=1)
+    if not same_copy:
+        for measure, each in gaps[known].items():
+            if (reach := _reach(each.dropna(), len(measures))) is not None:
+                text = f"{label}, {measure}: the mean differs by {each.mean():.3f}, n = {each.count()}."
+                (findings.problems if abs(each.mean()) - reach > MEAN_MARGIN else findings.notes).append(text)
+        return
+    differs = (gaps.abs() > TOLERANCE) | (then.isna() != now.isna())
+    wrong = ~known | differs.any(axis=1)
+    findings.notes.append(
+        f"{label}: {(~wrong).sum()} of {len(pairs)} rows agree; "
+        f"the largest difference is {gaps.abs().max(axis=None):.1e}."
+    )
+    for at in pairs.index[wrong]:
+        changes = [
+            f"{each} recorded {then.at[at, each]:.4f}, now {now.at[at, each]:.4f}"
+            for each in measures
+            if differs.at[at, each]
+        ]
+        what = "; ".join(changes) if known[at] else "no such row was recorded"
+        findings.problems.append(f"{label}, {pairs.loc[at, names].to_dict()}: {what}.")
+
+
+def _reach(gaps: pd.Series, means: int) -> float | None:
+    """Half of a paired interval, corrected for the number of `means`."""
+    # With three photos or fewer, equal gaps by chance would give an interval of no width.
+    return stats.t.ppf(1 - 0.025 / means, len(gaps) - 1) * gaps.sem() if len(gaps) > 3 else None
+
+
 def _datasets_on_hand(
     recording: Recording, findings: Findings
 ) -> Iterator[tuple[Dataset, pd.DataFrame, dict[str, str]]]:
-    scores = recording.tables["scores"]
+    if (scores := recording.tables["scores"]).empty:
+        return
     # A cost belongs to its machine, and these statuses say nothing of the code.
     scores = scores[
         ~scores["status"].isin(["unavailable", "failed"]) & ~scores["metric"].isin(MACHINE_METRICS)
@@ -173,8 +241,7 @@ def _compare_means(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
             f"{label}, {method}, {metric} {settings}: mean {cell['value'].mean():.3f} recorded, "
             f"{cell['value_now'].mean():.3f} now, n = {len(cell)}."
         )
-        # With three photos or fewer, equal gaps by chance would give an interval of no width.
-        reach = stats.t.ppf(1 - 0.025 / len(cells), len(cell) - 1) * gaps.sem() if len(cell) > 3 else None
+        reach = _reach(gaps, len(cells))
         if reach is not None and abs(gaps.mean()) - reach > MEAN_MARGIN:
             findings.problems.append(text)
         else:

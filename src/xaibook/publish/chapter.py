@@ -14,6 +14,7 @@ from xaibook.experiments.earlier import Earlier, lineage
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.recording import Recording, check_replaceable, read_recording, recorded_chapters
 from xaibook.experiments.runs import LiveRun, Replay
+from xaibook.experiments.studies import Outcome, make_study
 from xaibook.experiments.training import Named, Trained, make_training
 from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
 from xaibook.report import claims
@@ -89,6 +90,16 @@ class Chapter:
             recipe: How to train, as the manual's page on training lists.
         """
         return self._run.train(make_training(title, network, data, seed, recipe, shapley), keep)
+
+    def study(self, kind: str, *, keep: bool = False, **settings: Any) -> Outcome:
+        """Run an experiment that is no audit, unless the cache has it. A replay looks it up.
+
+        Args:
+            kind: One that the manual's page on results lists.
+            keep: Save its weights with the results, for figures that need the model and for `verify`.
+            settings: Those of its kind.
+        """
+        return self._run.study(make_study(kind, settings), keep)
 
     def command(self, **changes: Any) -> str:
         """The command that computes this run, with any further parameters changed."""
