@@ -137,3 +137,10 @@ def test_an_archive_cannot_write_outside_its_folder(server, tmp_path, kind):
         download([server.offer("a", bodies[kind])], tmp_path / "set")
     assert not list(tmp_path.rglob("escaped"))
     assert not (tmp_path / "set").exists()
+
+
+def test_a_file_that_is_no_archive_is_kept_as_it_is(server, tmp_path):
+    download([replace(server.offer("digits.gz", b"plain"), unpack=False)], tmp_path / "mnist")
+    assert {path.name: path.read_bytes() for path in (tmp_path / "mnist").iterdir()} == {
+        "digits.gz": b"plain"
+    }

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy, layer_norm
 
 import xaibook as xb
 from xaibook.models.concept_heads import AttentionHead, BottleneckHead, ConceptStream, Reading, Targets
+from xaibook.models.digit_transformer import QuickDropout
 from xaibook.models.dino import NAME, load_dino
 from xaibook.models.families import small
 from xaibook.models.fusion import make_fusion, parameter_count
@@ -90,8 +91,15 @@ def test_the_codes_form_starts_as_a_scaling_and_never_adds_to_the_last_patch():
 
 @pytest.mark.parametrize(
     ("design", "sees"),
-    [({}, True), ({"fusion": "mlp"}, True), ({"pyramid": "frozen"}, True), ({"pyramid": "one_scale"}, True)]
-    + [({"pyramid": "noise"}, False), ({"fusion": "self_attention"}, False), ({"psi": 0}, False)],
+    [
+        ({}, True),
+        ({"fusion": "mlp"}, True),
+        ({"pyramid": "frozen"}, True),
+        ({"pyramid": "one_scale"}, True),
+        ({"pyramid": "noise"}, False),
+        ({"fusion": "self_attention"}, False),
+        ({"psi": 0}, False),
+    ],
 )
 def test_only_a_real_pyramid_sees_the_image(design, sees):
     model, (one, other) = build(**design), torch.rand(2, 2, 3, 64, 64)
@@ -106,6 +114,21 @@ def test_a_reading_does_not_depend_on_batch_mates(design):
     model, images = build(**design), torch.rand(3, 3, 64, 64)
     for together, alone in zip(model(images)[:3], model(images[2:])[:3], strict=True):
         torch.testing.assert_close(together[2:], alone)
+
+
+@pytest.mark.parametrize(("pyramid", "accuracy"), [("learned", 1), ("noise", 0.5)])
+def test_it_learns_from_the_pixels_what_the_tokens_lack(pyramid, accuracy):
+    model, labels = build(pyramid=pyramid), torch.arange(2)
+    images, tokens = (
+        torch.eye(2, 3)[..., None, None].expand(-1, -1, 64, 64),
+        torch.randn(17, 32).expand(2, -1, -1),
+    )
+    optimiser = torch.optim.Adam([*model.head.parameters(), *model.fusion.parameters()], 0.003)
+    for _ in range(60):
+        optimiser.zero_grad()
+        cross_entropy(model(images, tokens).logits, labels).backward()
+        optimiser.step()
+    assert (model(images, tokens).logits.argmax(1) == labels).float().mean() == accuracy
 
 
 def test_with_only_global_concepts_the_fusion_still_reaches_the_logits():
@@ -194,3 +217,11 @@ def test_dinov2s_tokens_equal_transformers():
     torch.testing.assert_close(
         model.network.forward_features(model.normalised(images)), expected, atol=1e-3, rtol=0
     )
+
+
+def test_the_quick_dropout_drops_a_tenth_and_keeps_the_mean():
+    layer, ones = QuickDropout(), torch.ones(333, 301)
+    dropped = layer(ones)
+    assert [(dropped == 0).float().mean().item(), dropped.mean().item()] == pytest.approx([0.1, 1], abs=0.004)
+    assert not torch.equal(dropped, layer(ones))
+    assert torch.equal(layer.eval()(ones), ones)

@@ -66,5 +66,11 @@ def test_the_ledger_names_departures_and_needs_every_claim():
         judge("transfer", {"1": "x"}, [])
 
 
+def test_no_departure_touches_an_unaltered_claim():
+    evidence = dict.fromkeys(read_published("ascent_claims")["id"], Estimate(2, 2, 2, 1))
+    verdicts = judge("ascent", evidence, ["fewer birds"], ["4a"]).set_index("id")["verdict"]
+    assert (verdicts["4a"], verdicts["4b"]) == ("reproduced", "supported")
+
+
 def test_the_records_outrank_the_summary():
     assert published("transfer", "pointing_game")["PVTv2-B2", "grad_cam"] == 0.84

@@ -1,6 +1,7 @@
 """A backbone, a fusion and a concept head as one classifier: ASCENT-ViT, its baselines and its controls."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -105,10 +106,15 @@ class ConceptModel(nn.Module):
         return self.head(whole, fused[:, self.prefix :], told)
 
     def loss(
-        self, reading: Reading, labels: Tensor, truth: Targets, concepts: float = 1.0, sparsity: float = 0.5
+        self,
+        reading: Reading,
+        labels: Tensor,
+        truth: Sequence[Tensor],
+        concepts: float = 1.0,
+        sparsity: float = 0.5,
     ) -> Tensor:
         """The head's training loss, with the weights of its concept error and of its attention's entropy."""
-        return self.head.loss(reading, labels, truth, concepts, sparsity)
+        return self.head.loss(reading, labels, Targets(*truth), concepts, sparsity)
 
     def sampling(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Where each patch reads the pyramid, as (B, N, heads, levels, points, 2) shares of the width and

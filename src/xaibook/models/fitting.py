@@ -60,7 +60,7 @@ def fit(
     step, state = snapshots.latest() or (0, {"history": [], "best": None})
     for name in parts.keys() & state.keys():
         parts[name].load_state_dict(state[name])
-    history, best, saved_at = state["history"], state["best"], time.monotonic()
+    history, best, due = state["history"], state["best"], time.monotonic() + SNAPSHOT_SECONDS
 
     total = course.epochs * course.steps
     with tqdm(desc=f"Training {label}", total=total, initial=step, unit="step", disable=not progress) as bar:
@@ -86,10 +86,12 @@ def fit(
                     best = copy.deepcopy(network.state_dict())
                 if course.schedule != "one_cycle":
                     schedule.step(*([history[-1]["loss"]] if course.schedule == "plateau" else []))
-            if step % course.steps == 0 or time.monotonic() - saved_at > SNAPSHOT_SECONDS:
+            if step % course.steps == 0 or time.monotonic() > due:
+                began = time.monotonic()
                 states = {name: part.state_dict() for name, part in parts.items()}
                 snapshots.save(step, states | {"history": history, "best": best})
-                saved_at = time.monotonic()
+                # A large network's checkpoint takes many seconds, which must not become most of the run.
+                due = time.monotonic() + SNAPSHOT_SECONDS * max(1, (time.monotonic() - began) / 2)
     network.load_state_dict(best)
     network.eval()
     return history

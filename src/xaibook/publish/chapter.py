@@ -1,6 +1,6 @@
 """A notebook's link to its parameters, its rows and its ledger."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -129,10 +129,15 @@ class Chapter:
             f"{minutes:.0f} minutes to compute ({where}).{carried} Every statistic here is worked out afresh."
         )
 
-    def conclude(self, evidence: Mapping[str, Estimate | str], departures: Sequence[str]) -> pd.DataFrame:
+    def conclude(
+        self,
+        evidence: Mapping[str, Estimate | str],
+        departures: Sequence[str],
+        unaltered: Collection[str] = (),
+    ) -> pd.DataFrame:
         """The ledger (see `report.judge`), empty at `quick`. It also saves the run in `results_dir`."""
         chosen = self._chosen
-        ledger = claims.judge(self._name, evidence, departures)
+        ledger = claims.judge(self._name, evidence, departures, unaltered)
         if chosen.profile == "quick":
             ledger = ledger.iloc[:0]
         if chosen.results_dir:

@@ -3,6 +3,7 @@
 from xaibook.report.charts import drawing, interval_plot, line_plot
 from xaibook.report.claims import judge
 from xaibook.report.comparisons import anova_table, cohens_d, estimate, least, paired_table
+from xaibook.report.concept_pictures import concept_picture, sampling_picture
 from xaibook.report.detectors import attack_readings, detection, detection_curve, detection_gap
 from xaibook.report.figures import dot_plot
 from xaibook.report.gallery import gallery
@@ -10,6 +11,7 @@ from xaibook.report.grids import grid_plot
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
 from xaibook.report.published import published, published_cells
 from xaibook.report.ranks import friedman_table, rank_agreement, rank_plot
+from xaibook.report.replicates import by_seed, detectable_gap, seed_estimate, seed_table
 from xaibook.report.rows import correct, over_seeds, select
 from xaibook.report.scores import Scores
 from xaibook.report.tables import (
@@ -26,10 +28,13 @@ __all__ = [
     "anova_table",
     "attack_readings",
     "backbone_title",
+    "by_seed",
     "class_name",
     "cohens_d",
+    "concept_picture",
     "correct",
     "dataset_title",
+    "detectable_gap",
     "detection",
     "detection_curve",
     "detection_gap",
@@ -53,7 +58,10 @@ __all__ = [
     "rank_agreement",
     "rank_plot",
     "ranking_table",
+    "sampling_picture",
     "score_table",
+    "seed_estimate",
+    "seed_table",
     "select",
     "status_table",
     "table",

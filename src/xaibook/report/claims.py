@@ -1,7 +1,7 @@
 """The ledger: each claim's test was committed before the run, and its verdict follows from the interval."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import pandas as pd
@@ -14,13 +14,19 @@ COLUMNS = ["paper", "id", "claim", "published", "measured", "low", "high", "n", 
 Test = Literal["above", "below", "equivalent", "value"]
 
 
-def judge(paper: str, evidence: Mapping[str, Estimate | str], departures: Sequence[str]) -> pd.DataFrame:
+def judge(
+    paper: str,
+    evidence: Mapping[str, Estimate | str],
+    departures: Sequence[str],
+    unaltered: Collection[str] = (),
+) -> pd.DataFrame:
     """The ledger of the claims in data/published/<paper>_claims.csv.
 
     Args:
         paper: The paper's name. With "_controls" after it, the claims that its second chapter tests.
         evidence: For each claim's id, its estimate, or a sentence that says why it was not run.
         departures: Each way in which the run differs from the paper's protocol.
+        unaltered: The claims that no departure touches, such as a count of parameters.
     """
     claims = read_published(f"{paper}_claims")
     if mismatch := set(claims["id"]) ^ set(evidence):
@@ -39,9 +45,10 @@ def judge(paper: str, evidence: Mapping[str, Estimate | str], departures: Sequen
             rows.append(row | {"verdict": "not run", "reason": found})
             continue
         allowed = allowed_range(claim.test, claim.reference, claim.margin)
-        result = verdict(claim.test, allowed, found, altered=bool(departures))
+        touching = [] if claim.id in unaltered else departures
+        result = verdict(claim.test, allowed, found, altered=bool(touching))
         row |= {"measured": found.mean, "low": found.low, "high": found.high, "n": found.n, "verdict": result}
-        rows.append(row | {"reason": _reason(claim.quantity, allowed, found, result, departures)})
+        rows.append(row | {"reason": _reason(claim.quantity, allowed, found, result, touching)})
     return pd.DataFrame(rows, columns=COLUMNS)
 
 

@@ -14,6 +14,8 @@ _BACKBONES = {
     "vit_base_patch16_224": "ViT-B/16",
     "vit_base_patch16_224.orig_in21k_ft_in1k": "ViT-B/16",
     "google/vit-base-patch16-224": "ViT-B/16",
+    "vit_large_patch16_224": "ViT-L/16",
+    "small_vit": "small ViT",
     "facebook/dinov2-small": "DINOv2-S",
     "deit_base_patch16_224": "DeiT-B",
     "swin_base_patch4_window7_224": "Swin-B",

@@ -1,0 +1,55 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from statsmodels.formula.api import ols
+from statsmodels.stats.anova import anova_lm
+from statsmodels.stats.power import TTestPower
+
+from xaibook import report
+
+
+def simulated(draws, images=30, seeds=5, by_image=1.0, by_seed=0.3):
+    shared = by_image * draws.normal(size=(images, 1)) + by_seed * draws.normal(size=seeds)
+    return shared + draws.normal(size=(images, seeds))
+
+
+@given(st.integers(0, 10**6))
+def test_the_interval_follows_from_statsmodels_mean_squares(seed):
+    values = simulated(np.random.default_rng(seed), 12, 3, by_image=3)
+    long = pd.DataFrame(values).rename_axis(index="image", columns="seed").stack().rename("y").reset_index()
+    of_images, of_seeds, residual = anova_lm(ols("y ~ C(image) + C(seed)", long).fit())["mean_sq"]
+    total = of_images + of_seeds - residual
+    freedom = total**2 / ((of_images - residual) ** 2 / 11 + of_seeds**2 / 2)
+    expected = stats.t.interval(0.95, freedom, values.mean(), np.sqrt(total / 36))
+    assert report.seed_estimate(values)[1:3] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("seeds", "by_image", "by_seed"), [(5, 1, 0.3), (3, 0, 1), (3, 1, 0), (5, 0, 0)])
+def test_it_covers_the_truth_whichever_source_of_luck_rules(seeds, by_image, by_seed):
+    draws = np.random.default_rng(0)
+    found = [report.seed_estimate(simulated(draws, 100, seeds, by_image, by_seed)) for _ in range(600)]
+    assert 0.92 < np.mean([each.low < 0 < each.high for each in found]) < 0.99
+
+
+def test_with_one_seed_it_is_students_interval_and_statsmodels_power():
+    values = simulated(np.random.default_rng(0), seeds=1)
+    assert report.seed_estimate(values) == pytest.approx(report.estimate(values[:, 0]))
+    effect = TTestPower().solve_power(nobs=30, alpha=0.05, power=0.8)
+    assert report.detectable_gap(values) == pytest.approx(effect * values.std(ddof=1), rel=1e-3)
+
+
+def test_the_table_has_the_paired_tests_p():
+    first, second = (pd.DataFrame(simulated(np.random.default_rng(seed), seeds=1)) for seed in (0, 1))
+    html = report.seed_table({"<a>": (first, second)}).html
+    assert f"<td>{stats.ttest_rel(first[0], second[0]).pvalue:.3f}</td>" in html
+    assert "&lt;a&gt;" in html
+
+
+def test_an_unscored_image_is_counted_and_equal_models_differ_by_nothing():
+    values = np.zeros((4, 3))
+    values[0, 1] = np.nan
+    assert report.seed_estimate(values) == (0, 0, 0, 3, 1)
+    assert report.seed_estimate(np.full((4, 3), np.nan)).n == 0
