@@ -123,8 +123,8 @@ def test_it_learns_from_the_pixels_what_the_tokens_lack(pyramid, accuracy):
         torch.eye(2, 3)[..., None, None].expand(-1, -1, 64, 64),
         torch.randn(17, 32).expand(2, -1, -1),
     )
-    optimiser = torch.optim.Adam([*model.head.parameters(), *model.fusion.parameters()], 0.003)
-    for _ in range(60):
+    optimiser = torch.optim.Adam([*model.head.parameters(), *model.fusion.parameters()], 0.01)
+    for _ in range(100):
         optimiser.zero_grad()
         cross_entropy(model(images, tokens).logits, labels).backward()
         optimiser.step()
