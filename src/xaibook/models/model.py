@@ -1,6 +1,6 @@
 """A classifier as the rest of the package sees it: images in [0, 1] in, logits out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 
@@ -62,6 +62,11 @@ class Model(nn.Module):
         # A function's repr holds its address, which differs between runs.
         structure = [line.split(" at 0x")[0] for line in repr(self.network).splitlines()]
         return fingerprint(structure, self.mean, self.std, *chain(*self.network.state_dict().items()))
+
+
+@torch.no_grad()
+def in_batches(function: Callable[[Tensor], Tensor], inputs: Tensor, size: int = 16) -> Tensor:
+    return torch.cat([function(batch) for batch in inputs.split(size)])
 
 
 @contextmanager
