@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xaibook.concepts.traces import Fact
     from xaibook.datasets.catalog import load_dataset
     from xaibook.datasets.sample import Sample
     from xaibook.errors import XaibookError
     from xaibook.experiments.grid import audit
     from xaibook.experiments.shapley import train_shapley
     from xaibook.explainers.explain import explain
+    from xaibook.metrics.consistency import concept_consistency
     from xaibook.metrics.score import score
     from xaibook.models.concept_model import ConceptModel
     from xaibook.models.loading import load_model
@@ -18,9 +20,11 @@ if TYPE_CHECKING:
 __all__ = [
     "Chapter",
     "ConceptModel",
+    "Fact",
     "Sample",
     "XaibookError",
     "audit",
+    "concept_consistency",
     "explain",
     "load_dataset",
     "load_model",
@@ -32,9 +36,11 @@ __all__ = [
 _HOMES = {
     "Chapter": "publish.chapter",
     "ConceptModel": "models.concept_model",
+    "Fact": "concepts.traces",
     "Sample": "datasets.sample",
     "XaibookError": "errors",
     "audit": "experiments.grid",
+    "concept_consistency": "metrics.consistency",
     "explain": "explainers.explain",
     "load_dataset": "datasets.catalog",
     "load_model": "models.loading",

@@ -84,9 +84,9 @@ class RelevanceRules(TorchFunctionMode):
         if name in _GATES and self.conservative:
             return output.detach()
         if name in _ACTIVATIONS:
-            return _rerouted(output, args[0] * _ratio(output, args[0]))
+            return rerouted(output, args[0] * constant_ratio(output, args[0]))
         if name in _NORMS:
-            return _rerouted(output, _linear_norm(name, *args, **kwargs))
+            return rerouted(output, _linear_norm(name, *args, **kwargs))
         if name in _WEIGHTED and not any(map(_active, [*args[1:], *kwargs.values()])):
             return self._favouring(output, func(*map(_magnitude, args), **_magnitudes(kwargs)))
         if name in {"mul", "div", *_MATRIX_PRODUCTS}:
@@ -102,7 +102,7 @@ class RelevanceRules(TorchFunctionMode):
     def _favouring(self, output: Tensor, magnitudes: Tensor) -> Tensor:
         """The gamma rule. Of contributions c, those with the sign s add up to (sum c + s sum |c|) / 2."""
         favoured = output + self.gamma * (output + output.detach().sign() * magnitudes) / 2
-        return _rerouted(output, favoured * _ratio(output, favoured)) if self.gamma else output
+        return rerouted(output, favoured * constant_ratio(output, favoured)) if self.gamma else output
 
 
 def _no_rule(name: str) -> NotApplicable:
@@ -123,18 +123,18 @@ def _magnitudes(values: dict[str, Any]) -> dict[str, Any]:
     return {key: _magnitude(value) for key, value in values.items()}
 
 
-def _ratio(above: Tensor, below: Tensor) -> Tensor:
+def constant_ratio(above: Tensor, below: Tensor) -> Tensor:
     """A constant. Where `below` is 0, nothing passes."""
     return (above.detach() / below.detach()).nan_to_num_(0, 0, 0)
 
 
-def _rerouted(value: Tensor, route: Tensor) -> Tensor:
+def rerouted(value: Tensor, route: Tensor) -> Tensor:
     """Exactly `value`, with the gradient of `route`."""
     return value.detach() + (route - route.detach())
 
 
 def _scaled(value: Tensor, share: float) -> Tensor:
-    return _rerouted(value, value * share)
+    return rerouted(value, value * share)
 
 
 def _linear_norm(
