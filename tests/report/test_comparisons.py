@@ -126,3 +126,29 @@ def test_charts_keep_a_readers_text_as_text_and_state_their_values():
     ):
         assert "<b>" not in shown.html
         assert re.search(r'alt="[^"]*0\.30', shown.html)
+
+
+def test_an_unpaired_lead_is_welchs_with_bonferronis_correction():
+    from statsmodels.stats.weightstats import CompareMeans
+
+    first, second = np.random.default_rng(0).normal(size=(2, 30))
+    expected = CompareMeans.from_data(first, 3 * second[:8]).tconfint_diff(0.025, usevar="unequal")
+    found = report.lead([(first + 9, second), ([*first, np.nan], 3 * second[:8])])
+    assert (found.low, found.high) == pytest.approx(expected)
+    assert (found.n, found.not_ok) == (38, 1)
+    assert report.lead([(first, second), (first, [])]).n == 0
+
+
+def test_a_bootstrap_is_scipys_and_a_negated_estimate_swaps_its_ends():
+    values = np.random.default_rng(0).exponential(size=200)
+    expected = stats.bootstrap([values], np.std, method="percentile", rng=0).confidence_interval
+    found = report.bootstrap([*values, np.nan], lambda x: x.std(-1))
+    assert found == pytest.approx((values.std(), *expected, 200, 1), abs=0.02)
+    assert -found == (-found.mean, -found.high, -found.low, 200, 1)
+    assert np.isnan(report.bootstrap(values[:9], lambda x: x.std(-1)).low)
+    assert report.bootstrap([], np.std).n == 0
+
+
+def test_a_rate_has_wilsons_interval():
+    expected = stats.binomtest(20, 20).proportion_ci(method="wilson")
+    assert report.rate([True] * 20)[1:3] == pytest.approx(tuple(expected))

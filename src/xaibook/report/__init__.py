@@ -2,7 +2,16 @@
 
 from xaibook.report.charts import drawing, interval_plot, line_plot
 from xaibook.report.claims import judge
-from xaibook.report.comparisons import anova_table, cohens_d, estimate, least, paired_table
+from xaibook.report.comparisons import (
+    anova_table,
+    bootstrap,
+    cohens_d,
+    estimate,
+    lead,
+    least,
+    paired_table,
+    rate,
+)
 from xaibook.report.concept_pictures import concept_picture, sampling_picture
 from xaibook.report.detectors import attack_readings, detection, detection_curve, detection_gap
 from xaibook.report.figures import dot_plot
@@ -28,6 +37,7 @@ __all__ = [
     "anova_table",
     "attack_readings",
     "backbone_title",
+    "bootstrap",
     "by_seed",
     "class_name",
     "cohens_d",
@@ -46,6 +56,7 @@ __all__ = [
     "grid_plot",
     "interval_plot",
     "judge",
+    "lead",
     "least",
     "ledger_table",
     "line_plot",
@@ -58,6 +69,7 @@ __all__ = [
     "rank_agreement",
     "rank_plot",
     "ranking_table",
+    "rate",
     "sampling_picture",
     "score_table",
     "seed_estimate",

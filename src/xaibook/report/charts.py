@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.report.display import Shown, figure, image_tag, wrapping_row
-from xaibook.report.names import SERIES_COLOURS, method_colour, method_title
+from xaibook.report.names import CONCEPT_COLOURS, SERIES_COLOURS, method_colour, method_title
 from xaibook.report.statistics import Estimate
 
 WIDTH = 4.1  # inches
@@ -147,7 +147,7 @@ def _styles(names: Sequence[str]) -> dict[str, dict[str, Any]]:
         elif name in METHODS:
             colour, marker, dashes = method_colour(name), _FAMILY_MARKERS[METHODS[name].family], "-"
         else:
-            colour, marker, dashes = next(colours), next(markers), "-"
+            colour, marker, dashes = CONCEPT_COLOURS.get(name) or next(colours), next(markers), "-"
         styles[name] = {"color": colour, "marker": marker, "markersize": 4.5, "linestyle": dashes}
     return styles
 

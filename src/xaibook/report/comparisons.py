@@ -1,7 +1,7 @@
 """Intervals, effect sizes and tests for values that are paired by sample."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import stats
 
 from xaibook.report.display import Shown
-from xaibook.report.statistics import Estimate, extreme, mean_interval
+from xaibook.report.statistics import Estimate, extreme, mean_interval, rate_interval
 from xaibook.report.tables import table
 
 RESAMPLES = 2000
@@ -38,6 +38,22 @@ def estimate(values: Any, classes: Any = None, level: float = 0.95) -> Estimate:
     return plain._replace(mean=mean, low=mean - reach, high=mean + reach)
 
 
+def rate(hits: Any) -> Estimate:
+    """The share of true values, with Wilson's interval."""
+    return rate_interval(np.asarray(hits, dtype=float))
+
+
+def bootstrap(values: Any, statistic: Callable[[np.ndarray], Any]) -> Estimate:
+    """Any `statistic` along the last axis, with a percentile interval. Fewer than ten values get none."""
+    given = np.asarray(values, dtype=float)
+    kept = given[~np.isnan(given)]
+    found = Estimate(n=len(kept), not_ok=len(given) - len(kept))
+    if len(kept) >= 10:
+        low, high = np.quantile(statistic(kept[resamples(len(kept))]), [0.025, 0.975])
+        found = found._replace(low=float(low), high=float(high))
+    return found._replace(mean=float(statistic(kept))) if len(kept) else found
+
+
 def least(gaps: Iterable[Any]) -> Estimate:
     """The smallest of several means, with a Bonferroni-corrected interval.
 
@@ -45,6 +61,24 @@ def least(gaps: Iterable[Any]) -> Estimate:
     """
     given = [each if isinstance(each, tuple) else (each, None) for each in gaps]
     found = [estimate(values, classes, 1 - 0.05 / len(given)) for values, classes in given]
+    return extreme(found, np.min)
+
+
+def lead(pairs: Iterable[tuple[Any, Any]]) -> Estimate:
+    """The smallest of several differences between the means of two unpaired samples.
+
+    Its interval is Welch's, with Bonferroni's correction, and its n counts both samples.
+    """
+    given, found = list(pairs), []
+    for pair in given:
+        first, second = (pd.Series(each, dtype=float).dropna() for each in pair)
+        count = len(first) + len(second)
+        gap = Estimate(first.mean() - second.mean(), n=count, not_ok=sum(map(len, pair)) - count)
+        if min(len(first), len(second)) > 1 and first.var() + second.var():
+            test = stats.ttest_ind(first, second, equal_var=False)
+            low, high = test.confidence_interval(1 - 0.05 / len(given))
+            gap = gap._replace(low=float(low), high=float(high))
+        found.append(gap if len(first) and len(second) else Estimate())
     return extreme(found, np.min)
 
 

@@ -25,20 +25,26 @@ def gallery(
     """A strip of tiles for each (heading, image, mask, maps by method).
 
     The image is (C, H, W) in [0, 1] and each map (H, W). The mask, drawn as a green outline, may be None.
-    `noun` labels the image.
+    `noun` labels the image. In place of a map, a picture of (3, H, W) is shown as it is.
     """
-    strips, signed = [], False
+    strips, signed, heatmaps = [], False, False
     for heading, image, mask, maps in rows:
         photo = np.asarray(image, dtype=float).transpose(1, 2, 0)
         tiles = [_tile(np.broadcast_to(photo, (*photo.shape[:2], 3)), mask, noun, f"{noun}: {heading}")]
         for method, values in maps.items():
             title, values = method_title(method), np.asarray(values, dtype=float)
+            if values.ndim == 3:
+                tiles.append(_tile(values.transpose(1, 2, 0), mask, title, f"{title}: {heading}"))
+                continue
+            heatmaps = True
             empty = not np.isfinite(values).all() or values.min() == values.max()
             signed = signed or values.min() < 0
             label = f"{title} (degenerate)" if empty else title
             tiles.append(_tile(_coloured(np.nan_to_num(values)), mask, label, f"{label} map: {heading}"))
         strips.append(f'<p class="xb-heading">{escape(heading)}</p>{wrapping_row(tiles)}')
-    return figure("".join(strips), f"{caption} {_KEY}{_SIGNED_KEY if signed else ''}".strip())
+    return figure(
+        "".join(strips), f"{caption} {_KEY if heatmaps else ''}{_SIGNED_KEY if signed else ''}".strip()
+    )
 
 
 def _coloured(values: np.ndarray) -> np.ndarray:

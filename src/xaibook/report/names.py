@@ -17,6 +17,11 @@ _BACKBONES = {
     "vit_large_patch16_224": "ViT-L/16",
     "small_vit": "small ViT",
     "facebook/dinov2-small": "DINOv2-S",
+    "bcos_resnet18": "B-cos ResNet-18",
+    "bcos_resnet34": "B-cos ResNet-34",
+    "bcos_resnet50": "B-cos ResNet-50",
+    "bcos_densenet121": "B-cos DenseNet-121",
+    "bcos_vitc_s": "B-cos ViT-C-S",
     "deit_base_patch16_224": "DeiT-B",
     "swin_base_patch4_window7_224": "Swin-B",
     "pvt_v2_b2": "PVTv2-B2",
@@ -65,6 +70,16 @@ _COLOURS = {
     "vit_shapley": "#6699CC",
 }
 CONTROL_GREY = "#777777"
+CONCEPT_COLOURS = {  # sets of concepts, and in grey what they are measured against
+    "FaCT": "#004488",
+    "Channels": "#997700",
+    "CRAFT": "#228833",
+    "CRP": "#994455",
+    "Untrained": "#AAAAAA",
+    "Class marker": "#555555",
+    "Standard": "#AAAAAA",
+    "B-cos": "#555555",
+}
 SERIES_COLOURS = ("#004488", "#997700", "#228833", "#000000")  # for what is not a method, such as a fill
 
 

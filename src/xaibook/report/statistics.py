@@ -22,6 +22,9 @@ class Estimate(NamedTuple):
             return "not measured"
         return f"{self.brief()} (n = {self.n}{f', {self.not_ok} not scored' if self.not_ok else ''})"
 
+    def __neg__(self) -> "Estimate":
+        return self._replace(mean=-self.mean, low=-self.high, high=-self.low)
+
     def brief(self) -> str:
         interval = "" if math.isnan(self.low) else f" [{rounded(self.low)}, {rounded(self.high)}]"
         return rounded(self.mean) + interval
