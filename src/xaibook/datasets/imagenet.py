@@ -1,6 +1,7 @@
 """ImageNet-1k's validation photos with their boxes: flat or in class folders, with XML files or the CSV."""
 
 from pathlib import Path
+from typing import Literal
 
 from xaibook.datasets.boxes import BoxFile, read_solution_csv, read_xml, scaled
 from xaibook.datasets.classes import class_index
@@ -23,7 +24,10 @@ def read_photo(path: Path, annotation: BoxFile | None, size: int) -> Sample:
     return Sample(path.stem, image_tensor(image, size), label)
 
 
-def load(root: Path, *, size: int = 224) -> Dataset:
+def load(root: Path, *, size: int = 224, split: Literal["val", "train"] = "val") -> Dataset:
+    if split == "train":  # labelled by their class folders
+        training = files_by_stem(root, ["ILSVRC/Data/CLS-LOC/train", "train"])
+        return Dataset("imagenet", shuffled(training), lambda name: read_photo(training[name], None, size))
     photos = find_photos(root)
     xml = files_by_stem(root, ["ILSVRC/Annotations/CLS-LOC/val", "val", "."], [".xml"])
     solution = root / "LOC_val_solution.csv"

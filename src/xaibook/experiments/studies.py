@@ -30,6 +30,14 @@ from xaibook.seeding import fingerprint
 CACHE_FORMAT = 1
 KINDS = {
     "concept_model": "concept_study.ConceptStudy",
+    "bcos": "bcos_study.BcosStudy",
+    "dictionary": "dictionary_study.DictionaryStudy",
+    "stability": "dictionary_study.StabilityStudy",
+    "encoder": "consistency_study.EncoderStudy",
+    "consistency": "consistency_study.ConsistencyStudy",
+    "concept_deletion": "deletion_study.DeletionStudy",
+    "naming": "naming_study.NamingStudy",
+    "overhead": "overhead_study.OverheadStudy",
 }
 _WEIGHTS = "weights.safetensors"
 

@@ -1,0 +1,85 @@
+"""The study that deletes a photo's concepts in the order of each ranking."""
+
+import random
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+from xaibook import settings
+from xaibook.concepts.importance import saliency, sobol
+from xaibook.datasets.sample import Dataset
+from xaibook.experiments.bcos_study import Find, drawn
+from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
+from xaibook.experiments.studies import Outcome
+from xaibook.metrics.dictionaries import deletion_logits
+from xaibook.seeding import derive_seed, global_seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeletionStudy(OnBackbone):
+    """The `curves` of the predicted logit and of accuracy. Where they are `spared`, the concepts that are
+    active on every test photo are never deleted.
+
+    Attributes:
+        n: Photos.
+        n_sobol: How many of them also get Sobol's ranking.
+        designs: Sobol's passes for each active concept.
+        steps: Points on a curve, after the intact one.
+    """
+
+    kind = "concept_deletion"
+    version = 1 + DictionaryStudy.version
+    n: int
+    n_sobol: settings.Seed
+    designs: int = 32
+    steps: int = 20
+
+    def run(self, device: torch.device) -> Outcome:
+        data = self.bcos().photos()[: self.n]
+        return Outcome(self._tables(from_cache(device), data, data.ids[: self.n_sobol], device))
+
+    def recheck(
+        self, recorded: Find, photos: int, draws: random.Random, device: torch.device
+    ) -> dict[str, pd.DataFrame]:
+        """All but Sobol's curves, which take thousands of passes a photo."""
+        return self._tables(recorded, drawn(self.bcos().photos(), recorded(self), photos, draws), [], device)
+
+    @torch.no_grad()
+    def _tables(
+        self, find: Find, data: Dataset, with_sobol: list[str], device: torch.device
+    ) -> dict[str, pd.DataFrame]:
+        model, parts = self.fact(find, device), []
+        classes = torch.tensor(find(self.bcos()).facts["classes"])
+        always = torch.tensor(
+            (find(self.trained()).tables["concepts"]["active"] == 1).tolist(), device=device
+        )
+        for sample in tqdm(data, desc="Deleting concepts", unit="photo"):
+            codes = model.codes(sample.image[None].to(device))
+            target, seed = int(model.logits(codes).argmax()), derive_seed(self.seed, sample.id, "deletion")
+            shares, codes = model.contributions(codes, [target])[0], codes[0]
+            rankings = {
+                "contribution": shares,
+                "magnitude": shares.abs(),
+                "saliency": saliency(model, codes, target),
+                "random": torch.zeros_like(shares),  # all tied
+            }
+            if sample.id in with_sobol:
+                rankings["sobol"] = sobol(model, codes, target, self.designs, seed)
+            active = codes.flatten(1).any(1)
+            for name, importance in rankings.items():
+                for spared in (False, True):
+                    with global_seed(seed):
+                        removable = active & ~always if spared else active
+                        logits = deletion_logits(model, codes, importance, removable, self.steps).cpu()
+                    best = logits == logits.amax(1, keepdim=True)  # with no concept left, all classes tie
+                    curve = {
+                        "step": range(self.steps + 1),
+                        "logit": logits[:, target].numpy(),
+                        "correct": ((best & (classes == sample.label)).sum(1) / best.sum(1)).numpy(),
+                    }
+                    parts.append(
+                        pd.DataFrame({"sample": sample.id, "ranking": name, "spared": spared, **curve})
+                    )
+        return {"curves": pd.concat(parts, ignore_index=True)}
