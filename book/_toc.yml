@@ -9,6 +9,8 @@ parts:
       - file: wafer_controls
       - file: bicam
       - file: bicam_controls
+      - file: ascent
+      - file: ascent_controls
   - caption: Manual
     chapters:
       - file: manual/running
@@ -16,6 +18,7 @@ parts:
       - file: manual/data
       - file: manual/methods
       - file: manual/training
+      - file: manual/concept_heads
       - file: manual/extending
       - file: manual/results
       - file: manual/scaling

@@ -35,8 +35,8 @@ def test_list():
 
 def test_claims_prints_the_recorded_ledger():
     ledger = json.loads(run("claims", "--json").stdout)
-    numbers = {(row["paper"], int(row["id"].rstrip("abcdefg"))) for row in ledger}
-    counts = {"transfer": 9, "wafer": 20, "bicam": 8}
+    numbers = {(row["paper"], int(row["id"].rstrip("abcdefgh"))) for row in ledger}
+    counts = {"transfer": 9, "wafer": 20, "bicam": 8, "ascent": 7}
     assert numbers == {(paper, n + 1) for paper, count in counts.items() for n in range(count)}
     assert all(row["n"] for row in ledger if row["paper"] == "wafer" and row["id"] != "10")
     assert all(row["reason"] and (row["measured"] is None) == (row["verdict"] == "not run") for row in ledger)
@@ -81,14 +81,15 @@ def test_recorded_results_are_intact_and_come_from_committed_code(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", recorded_chapters())
 def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
-    if name.startswith("wafer") and not (real_data / "wm811k").is_dir():
-        pytest.skip("XAIBOOK_DATA does not hold wm811k")
+    needed = {"wafer": "wm811k", "ascent": "cub"}.get(name.removesuffix("_controls"), "coco")
+    if not (real_data / needed).is_dir():
+        pytest.skip(f"XAIBOOK_DATA does not hold {needed}")
     recording = read_recording(paths.results_dir() / name)
     if name == "transfer":  # these rows take minutes a photo, so they are left to `xaibook verify`
         slow = "method in ['occlusion', 'rise', 'lime'] or metric == 'faithfulness_estimate'"
         recording.tables["scores"] = recording.tables["scores"].query(f"not ({slow})")
         monkeypatch.setattr(type(recording), "altered", lambda _: [])
-    found = verify(recording, photos=2)
+    found = verify(recording, photos=2 if len(recording.tables["scores"]) else 25)
     assert found.problems == []
     assert found.rows > 100
 
@@ -104,9 +105,14 @@ def test_a_warning_fails_the_build(tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Setting backward hooks")
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"book/manual/{name}.md" for name in ("extending", "training", "api"))]
+    "page",
+    ["README.md", *(f"book/manual/{name}.md" for name in ("extending", "training", "api", "concept_heads"))],
 )
 def test_the_manuals_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec("\n".join(blocks), namespace := {})
-    assert set(namespace["table"]["status"]) == {"ok"}
+    if page.endswith("concept_heads.md"):
+        assert namespace["table"]["image_tpr"].count() == 10
+        assert namespace["model"].fusion.gate.grad.any()
+    else:
+        assert set(namespace["table"]["status"]) == {"ok"}

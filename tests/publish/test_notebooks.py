@@ -104,9 +104,8 @@ def test_each_chapter_computes_at_quick_with_no_data_and_gives_no_verdicts(tmp_p
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
     recording = read_recording(tmp_path / "runs" / f"{name}-quick")
-    assert set(recording.tables["scores"]["status"]) - {"not_applicable", "degenerate", "no_annotation"} == {
-        "ok"
-    }
+    statuses = set(recording.tables["scores"]["status"]) - {"not_applicable", "degenerate", "no_annotation"}
+    assert statuses == {"ok"} or (not statuses and len(recording.tables["studies"]))
     assert (recording.claims, recording.manifest["seeds"]) == ([], [2])
     assert nbformat.read(tmp_path / "runs" / f"{name}-quick.ipynb", 4).cells[-1].outputs
 
@@ -184,3 +183,9 @@ def test_one_step_of_bicams_paper_profile_at_random_weights(backbone):
     model = xb.load_model(backbone, pretrained=False)
     table = xb.audit(model, "bicam", ["pixel_auroc", "pnr"], "scenes", 1, progress=False)
     assert list(table["status"]) == ["ok", "ok"]
+
+
+def test_ascents_controls_use_the_recipe_and_the_rate_that_its_chapter_chose():
+    main, controls = (read_recording(paths.results_dir() / name) for name in ("ascent", "ascent_controls"))
+    shared = set(main.tables["studies"]["key"]) & set(controls.tables["studies"]["key"])
+    assert len(shared) == 2 * controls.manifest["parameters"]["n_seeds"]

@@ -154,7 +154,18 @@ def test_the_bicam_chapters_draw_signed_maps_and_name_their_departures(page, nam
     expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning|agrees: False"))
 
 
-@pytest.mark.parametrize("name", ["transfer", "wafer", "bicam", "manual/methods"])
+@pytest.mark.parametrize(("name", "pictures", "plots"), [("ascent", 5, 8), ("ascent_controls", 0, 6)])
+def test_the_ascent_chapters_draw_with_no_birds_and_name_their_concept_labels(page, name, pictures, plots):
+    page.goto(f"{name}.html", wait_until="networkidle")
+    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
+    assert sum(alt.startswith(("Concepts on", "Sampling points")) for _, alt in images) == pictures
+    assert sum(alt.startswith("Plot of") for _, alt in images) >= plots
+    assert all(width > 50 and alt and "nan" not in alt.split() for width, alt in images)
+    expect(page.locator("article")).to_contain_text("CUB, 20 classes, class-level concepts")
+    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning|tokens: False"))
+
+
+@pytest.mark.parametrize("name", ["transfer", "wafer", "bicam", "ascent", "manual/methods"])
 def test_maths_is_typeset(page, name):
     page.goto(f"{name}.html", wait_until="networkidle")
     expect(page.locator("mjx-container").first).to_be_visible()
