@@ -11,6 +11,8 @@ parts:
       - file: bicam_controls
       - file: ascent
       - file: ascent_controls
+      - file: fact
+      - file: fact_controls
   - caption: Manual
     chapters:
       - file: manual/running
@@ -19,6 +21,7 @@ parts:
       - file: manual/methods
       - file: manual/training
       - file: manual/concept_heads
+      - file: manual/dictionaries
       - file: manual/extending
       - file: manual/results
       - file: manual/scaling

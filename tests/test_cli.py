@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from string import ascii_lowercase
 
 import pytest
 from helpers import ROOT, run
@@ -35,8 +36,8 @@ def test_list():
 
 def test_claims_prints_the_recorded_ledger():
     ledger = json.loads(run("claims", "--json").stdout)
-    numbers = {(row["paper"], int(row["id"].rstrip("abcdefgh"))) for row in ledger}
-    counts = {"transfer": 9, "wafer": 20, "bicam": 8, "ascent": 7}
+    numbers = {(row["paper"], int(row["id"].rstrip(ascii_lowercase))) for row in ledger}
+    counts = {"transfer": 9, "wafer": 20, "bicam": 8, "ascent": 7, "fact": 9}
     assert numbers == {(paper, n + 1) for paper, count in counts.items() for n in range(count)}
     assert all(row["n"] for row in ledger if row["paper"] == "wafer" and row["id"] != "10")
     assert all(row["reason"] and (row["measured"] is None) == (row["verdict"] == "not run") for row in ledger)
@@ -81,7 +82,7 @@ def test_recorded_results_are_intact_and_come_from_committed_code(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", recorded_chapters())
 def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
-    needed = {"wafer": "wm811k", "ascent": "cub"}.get(name.removesuffix("_controls"), "coco")
+    needed = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenette"}.get(name.removesuffix("_controls"), "coco")
     if not (real_data / needed).is_dir():
         pytest.skip(f"XAIBOOK_DATA does not hold {needed}")
     recording = read_recording(paths.results_dir() / name)
@@ -106,7 +107,7 @@ def test_a_warning_fails_the_build(tmp_path):
 @pytest.mark.filterwarnings("ignore:Setting backward hooks")
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"book/manual/{name}.md" for name in ("extending", "training", "api", "concept_heads"))],
+    ["README.md", *(f"book/manual/{name}.md" for name in ("extending", "training", "api", "concept_heads", "dictionaries"))],
 )
 def test_the_manuals_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -114,5 +115,8 @@ def test_the_manuals_examples_run(page):
     if page.endswith("concept_heads.md"):
         assert namespace["table"]["image_tpr"].count() == 10
         assert namespace["model"].fusion.gate.grad.any()
+    elif page.endswith("dictionaries.md"):
+        logit = namespace["model"].logits(namespace["codes"])[0, 3]
+        assert namespace["shares"].sum().item() == pytest.approx(logit.item(), rel=1e-3)
     else:
         assert set(namespace["table"]["status"]) == {"ok"}

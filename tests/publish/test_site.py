@@ -165,7 +165,18 @@ def test_the_ascent_chapters_draw_with_no_birds_and_name_their_concept_labels(pa
     expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning|tokens: False"))
 
 
-@pytest.mark.parametrize("name", ["transfer", "wafer", "bicam", "ascent", "manual/methods"])
+@pytest.mark.parametrize(("name", "maps", "plots"), [("fact", 15, 10), ("fact_controls", 0, 5)])
+def test_the_fact_chapters_draw_with_no_data_and_name_the_converted_network(page, name, maps, plots):
+    page.goto(f"{name}.html", wait_until="networkidle")
+    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
+    assert sum(alt.startswith("Map ") for _, alt in images) == maps
+    assert sum(alt.startswith("Plot of") for _, alt in images) >= plots
+    assert all(width > 50 and alt and "nan" not in alt.split() for width, alt in images)
+    expect(page.locator("article")).to_contain_text("ResNet-18, converted to B-cos")
+    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
+
+
+@pytest.mark.parametrize("name", ["transfer", "wafer", "bicam", "ascent", "fact", "manual/methods"])
 def test_maths_is_typeset(page, name):
     page.goto(f"{name}.html", wait_until="networkidle")
     expect(page.locator("mjx-container").first).to_be_visible()

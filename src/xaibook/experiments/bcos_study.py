@@ -119,7 +119,7 @@ class BcosStudy(Study):
             _pooling_head(network).append(nn.Linear(channels, classes, bias=False, device="meta"))
         network.load_state_dict(state, assign=True)
         # In the images' layout, or each pass would copy the kernels into it.
-        return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
 
 @cache  # every study that builds on a network asks for it again, and for its data
