@@ -40,12 +40,13 @@ def concept_picture(
         peaks = sorted((weights[:, at].argmax(), at) for at in list(strongest.values())[:SHOWN])
         labels = [f"{concept_title(names[at])} ({weights[patch, at]:.2f})" for patch, at in peaks]
         for place, ((patch, _), label) in enumerate(zip(peaks, labels, strict=True)):
-            x, y = _outlined(axes, patch, grid)
+            x, y = _outlined(axes, int(patch), grid)
             line = {"arrowstyle": "-", "color": _MARK, "path_effects": _EDGED, "relpos": (0, 0.5)}
             beside, text = (1.06, (place + 0.5) / len(peaks)), label.replace(": ", ":\n")
             axes.annotate(text, (x, y), beside, arrowprops=line, size=8, va="center", parse_math=False)
         if parts is not None:
-            axes.scatter(*(np.asarray(parts) / image.shape[-1]).T, 12, "white", edgecolors="black")
+            across, down = (np.asarray(parts) / image.shape[-1]).T
+            axes.scatter(across, down, 12, "white", edgecolors="black")
         axes.set(xlim=(0, 1), ylim=(1, 0))
         tags.append(panel_tag(panel, f"Concepts on {title}: {'; '.join(labels)}.", 340))
     return figure(wrapping_row(tags), caption)
@@ -61,10 +62,8 @@ def sampling_picture(image: Any, patch: int, levels: Mapping[str, Sequence[Any]]
         places, weights, first = (np.asarray(each[patch]) for each in given)
         panel = Figure((2.4, 2.6), layout="constrained")
         axes = _photo(panel.subplots(), image, title)
-        axes.scatter(*first.reshape(-1, 2).T, 7, "#888888", marker="+", linewidths=0.6)
-        axes.scatter(
-            *places.reshape(-1, 2).T, 90 * weights.ravel(), "#33BBEE", edgecolors="black", linewidths=0.4
-        )
+        axes.scatter(first[..., 0], first[..., 1], 7, "#888888", marker="+", linewidths=0.6)
+        axes.scatter(places[..., 0], places[..., 1], 90 * weights, "#33BBEE", edgecolors="black", lw=0.4)
         _outlined(axes, patch, math.isqrt(len(given[0])))
         axes.set(xlim=(-0.3, 1.3), ylim=(1.3, -0.3))
         inside = np.average(((places >= 0) & (places <= 1)).all(-1), weights=weights)
