@@ -1,7 +1,6 @@
 """Bounding boxes: the two official file formats, and the step between boxes and masks."""
 
 import csv
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,10 @@ import torch
 from defusedxml import ElementTree
 from torch import Tensor
 
+from xaibook.datasets.tables import check_size, plain, read_text
 from xaibook.errors import InputError, describe
+
+MOST_XML_MEGABYTES = 10
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class BoxFile:
 
 def read_xml(path: Path, *, first_pixel: int) -> BoxFile:
     """Read a VOC-style file. Its corners are inclusive, and count from 1 in VOC and from 0 in ImageNet."""
+    check_size(path, MOST_XML_MEGABYTES)
     try:
         root = ElementTree.parse(path).getroot()
         # Direct children only: a person's <part> has a name and a box of its own.
@@ -37,7 +40,14 @@ def read_xml(path: Path, *, first_pixel: int) -> BoxFile:
             for each in objects
         ]
         width, height = (int(float(root.findtext(f"size/{side}") or 0)) for side in ("width", "height"))
-    except (ElementTree.ParseError, ValueError, TypeError, AttributeError, LookupError) as error:
+    except (
+        ElementTree.ParseError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        LookupError,
+        OverflowError,
+    ) as error:
         raise InputError(
             f"Cannot read {path.name} ({describe(error)}). It must be XML in which each <object> has a "
             "<name> and a <bndbox> with xmin, ymin, xmax and ymax."
@@ -47,11 +57,9 @@ def read_xml(path: Path, *, first_pixel: int) -> BoxFile:
 
 def read_solution_csv(path: Path) -> dict[str, BoxFile]:
     """Read ImageNet's LOC_val_solution.csv, also as a spreadsheet saves it."""
-    raw = path.read_bytes()
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    lines = raw.decode(encoding, errors="replace").splitlines()
+    lines = read_text(path).splitlines()
     for start, line in enumerate(lines):  # noqa: B007
-        if "imageid" in _plain(line) and "predictionstring" in _plain(line):
+        if "imageid" in plain(line) and "predictionstring" in plain(line):
             break
     else:
         raise InputError(f"{path} has no header with ImageId and PredictionString. Use the official file.")
@@ -60,7 +68,7 @@ def read_solution_csv(path: Path) -> dict[str, BoxFile]:
     for number, row in enumerate(rows, start + 2):
         if not "".join(row).strip() or row == header:
             continue
-        cells = dict(zip(map(_plain, header), row, strict=False))
+        cells = dict(zip(map(plain, header), row, strict=False))
         try:
             (image,), words = cells["imageid"].split(), cells["predictionstring"].split()
             boxes = [_edges([float(x) for x in words[i + 1 : i + 5]]) for i in range(0, len(words), 5)]
@@ -72,10 +80,6 @@ def read_solution_csv(path: Path) -> dict[str, BoxFile]:
         entry.names.extend(words[::5])
         entry.boxes.extend(boxes)
     return found
-
-
-def _plain(heading: str) -> str:
-    return re.sub("[^a-z]", "", heading.lower())
 
 
 def _edges(inclusive: list[float]) -> list[float]:

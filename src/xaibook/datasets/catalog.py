@@ -161,7 +161,8 @@ def load_dataset(
         root: Where a named data set is, if not in its folder under `XAIBOOK_DATA`.
         options: `size`, the side of the square that images are squashed to (224); Imagenette's `split`
             ("val" or "train"); ImageNet-S's `variant` ("919", "300" or "50"); and for the others,
-            those on the manual's page of data sets.
+            those on the manual's page of data sets. A folder also takes `masks`, `boxes` and `labels` as
+            `xaibook audit` does, `channels` (3 or 1), and the model's number of `classes`.
     """
     if isinstance(name, str) and name in DATASETS:
         loader, folder = DATASETS[name].loader, Path(root or paths.data_dir() / name).expanduser()
@@ -170,6 +171,7 @@ def load_dataset(
     else:
         raise InputError(f"{unknown('data set', str(name), DATASETS)} Nor is there a folder of that name.")
     load = settings.resolve("datasets", loader)
+    options = {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in options.items()}
     options = settings.changed(str(name), load, options)
     dataset = load(folder, **options)
     if not dataset.ids:

@@ -5,6 +5,7 @@ it (a beagle is a dog) or its main part (a toilet seat). A category with no such
 """
 
 import csv
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,16 @@ from xaibook.errors import InputError
 @cache
 def _indices() -> dict[str, int]:
     return {wnid: index for index, wnid in enumerate(ImageNetInfo().label_names())}
+
+
+@cache
+def imagenet_numbers() -> dict[str, int]:
+    """Each class by its id and by its first name, in lower case, unless two classes share that name."""
+    info = ImageNetInfo()
+    names = [info.index_to_description(index).split(",")[0].casefold() for index in range(1000)]
+    counts = Counter(names)
+    named = {name: index for index, name in enumerate(names) if counts[name] == 1}
+    return _indices() | named | {name.replace(" ", "_"): index for name, index in named.items()}
 
 
 def class_index(wnid: str) -> int:

@@ -15,6 +15,9 @@ from xaibook.datasets.images import image_tensor, mask_tensor, open_image
 from xaibook.datasets.sample import Category, Dataset, Sample, shuffled, with_categories
 from xaibook.errors import InputError, describe
 
+MOST_MEGABYTES = 1000  # twice COCO's own largest index
+_LONGEST_OUTLINE = 10_000_000  # pixels: pycocotools keeps five points for each
+
 
 def load(root: Path, *, size: int = 224) -> Dataset:
     index = root / "annotations" / "instances_val2017.json"
@@ -25,7 +28,7 @@ def load(root: Path, *, size: int = 224) -> Dataset:
         width, height = photo["width"], photo["height"]
         categories = []
         for category, instances in sorted(objects.get(photo["id"], {}).items()):
-            mask = np.any([_decode(each["segmentation"], height, width) for each in instances], axis=0)
+            mask = np.any([decode(each["segmentation"], height, width) for each in instances], axis=0)
             boxes = [[x, y, x + w, y + h] for x, y, w, h in (each["bbox"] for each in instances)]
             categories.append(
                 Category(
@@ -55,14 +58,23 @@ def _read_index(path: Path) -> tuple[dict[str, Any], dict[int, dict[str, list[An
         ) from error
 
 
-def _decode(segmentation: Any, height: int, width: int) -> np.ndarray:
+def decode(segmentation: Any, height: int, width: int) -> np.ndarray:
+    """Polygons or run lengths as a mask. They are checked first, because pycocotools trusts them."""
     if isinstance(segmentation, list):
         # Fewer than three points enclose nothing, and pycocotools would read two points as a box.
         polygons = [points for points in segmentation if len(points) >= 6]
         if not polygons:
             return np.zeros((height, width), np.uint8)
+        for points in polygons:
+            corners = np.array(points, float).reshape(-1, 2)
+            if not np.abs(np.diff(corners, axis=0, prepend=0, append=0)).sum() <= _LONGEST_OUTLINE:
+                raise ValueError(f"an outline is longer than the limit of {_LONGEST_OUTLINE:,} pixels")
         segmentation = rle.merge(rle.frPyObjects(polygons, height, width))
+    elif list(segmentation["size"]) != [height, width]:
+        raise ValueError(f"a mask's size is {segmentation['size']}, and its image's is {[height, width]}")
     elif isinstance(segmentation["counts"], list):
+        if sum(segmentation["counts"]) != height * width:
+            raise ValueError("a mask's runs do not add up to its pixels")
         segmentation = rle.frPyObjects(segmentation, height, width)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its use of NumPy 1's API
         return rle.decode(segmentation)

@@ -1,24 +1,212 @@
-"""A reader's own images: flat, or one folder a class, numbered in alphabetical order."""
+"""A reader's own images, flat or one folder a class, with any masks, boxes and labels."""
 
+import math
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from xaibook.datasets.images import IMAGE_SUFFIXES, find_files, image_tensor, open_image
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from xaibook.datasets.boxes import scaled
+from xaibook.datasets.images import IMAGE_SUFFIXES, find_files, image_tensor, mask_tensor, open_image
+from xaibook.datasets.labels import class_numbers, read_labels
+from xaibook.datasets.matching import Names
+from xaibook.datasets.regions import Region, find_boxes, find_masks
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.errors import InputError
 
+T = TypeVar("T")
+_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
+# EXIF's quarter turns: after x and y are swapped, which of them run backwards.
+_BACKWARDS = {5: (), 6: ("x",), 7: ("x", "y"), 8: ("y",)}
 
-def load(root: Path, *, size: int = 224) -> Dataset:
-    photos = {path.relative_to(root).as_posix(): path for path in find_files(root)}
-    if not photos:
+
+class BadAnnotation(InputError):
+    """An image was read and its mask or box was not. `sample` has the rest."""
+
+    def __init__(self, message: str, sample: Sample) -> None:
+        super().__init__(message)
+        self.sample = sample
+
+
+def load(
+    root: Path,
+    *,
+    size: int = 224,
+    channels: int = 3,
+    masks: str | None = None,
+    boxes: str | None = None,
+    labels: str | None = None,
+    classes: int | None = None,
+) -> Dataset:
+    if channels not in (1, 3):
+        raise InputError(f"Image files give 1 channel or 3, not {channels}. Pass a list of Sample instead.")
+    given = {"masks": masks, "boxes": boxes, "labels": labels}
+    sources = {kind: Path(each).expanduser() for kind, each in given.items() if each is not None}
+    apart = {each.resolve() for each in sources.values()} - {root.resolve()}
+    photos = _photos(root, apart, sources.get("masks"))
+    names, notes = Names(photos), list[str]()
+
+    def matched(kind: str, entries: Mapping[str, T]) -> dict[str, T]:
+        return _matched(entries, names, photos, kind, sources[kind], notes)
+
+    finders = {"masks": find_masks, "boxes": find_boxes}
+    regions = [matched(kind, find(sources[kind], names)) for kind, find in finders.items() if kind in sources]
+    if labels is None:
+        words = {name: name.partition("/")[0] for name in photos if "/" in name}
+        known = set(words.values())
+    else:
+        listed = read_labels(sources["labels"])
+        words, known = matched("labels", listed), set(listed.values())
+    numbers = class_numbers(known, classes, folders=labels is None)
+    if numbers is None:
+        problem = (
+            f"The {len(known)} class names, such as {max(known)!r}, cannot be matched to the model's "
+            f"{classes} classes. List each image's class number, from 0, in a CSV of labels."
+        )
+        if labels is not None:
+            raise InputError(problem)
+        notes.append(problem)
+    numbered = {name: numbers[word] for name, word in words.items()} if numbers else {}
+
+    def read(name: str) -> Sample:
+        image = open_image(photos[name], upright=True)
+        _warn_if_dark(image)
+        sample, problems = Sample(name, image_tensor(image, size, channels), numbered.get(name)), []
+        for readers in regions:
+            try:
+                sample = _annotated(sample, readers[name](), image) if name in readers else sample
+            except InputError as error:
+                problems.append(str(error))
+        if problems:
+            raise BadAnnotation(" ".join(problems), sample)
+        return sample
+
+    with_images = sources.get("boxes", root.parent).resolve() == root.resolve()
+    skipped = dict(_skipped(root, root, set(photos.values()), apart, with_images))
+    titles = {number: word for word, number in (numbers or {}).items() if not word.isdigit()}
+    dataset = Dataset(storable(root.resolve().name), shuffled(photos), read, labels=numbered)
+    return replace(dataset, class_titles=titles, skipped=skipped, notes=tuple(notes))
+
+
+def storable(name: str) -> str:
+    """A file's name may be bytes that are no text, which nothing could store or print."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _photos(root: Path, apart: Collection[Path], masks: Path | None) -> dict[str, Path]:
+    if masks and masks.resolve() == root.resolve():
+        raise InputError(
+            "Masks that lie among the images cannot be told from them. Give them their own folder."
+        )
+    files = [path for path in find_files(root) if path.parent.resolve() not in apart]
+    if not files:
         raise InputError(
             f"No images in {root} or in the folders directly under it. "
             f"Expected files that end in {', '.join(IMAGE_SUFFIXES)}."
         )
-    folders = sorted({path.parent for path in photos.values()} - {root})
-    labels = {folder: index for index, folder in enumerate(folders)}
+    return {storable(path.relative_to(root).as_posix()): path for path in files}
 
-    def read(name: str) -> Sample:
-        image = image_tensor(open_image(photos[name], upright=True), size)
-        return Sample(name, image, labels.get(photos[name].parent))
 
-    return Dataset(root.resolve().name, shuffled(photos), read)
+def _skipped(
+    root: Path, folder: Path, used: Collection[Path], apart: Collection[Path], with_boxes: bool
+) -> Iterator[tuple[str, str]]:
+    for path in sorted(folder.iterdir()):
+        name = storable(path.relative_to(root).as_posix())
+        if path in used or path.resolve() in apart or (with_boxes and path.suffix.lower() == ".xml"):
+            continue
+        if path.name.startswith(".") or path.name.lower() in _CLUTTER:
+            yield name, "It is hidden, or belongs to the operating system."
+        elif not path.is_dir():
+            yield name, f"Its name does not end in one of {', '.join(IMAGE_SUFFIXES)}."
+        elif folder != root:
+            yield f"{name}/", "It is a folder inside a class folder, and only one level is read."
+        else:
+            try:
+                yield from _skipped(root, path, used, apart, with_boxes)
+            except PermissionError:
+                yield f"{name}/", "There is no permission to read it."
+
+
+def _matched(
+    entries: Mapping[str, T], names: Names, ids: Collection[str], kind: str, path: Path, notes: list[str]
+) -> dict[str, T]:
+    found, spellings, strays = dict[str, T](), dict[str, str](), []
+    for written, entry in entries.items():
+        if not (images := names.find(storable(written), path.name)):
+            strays.append(storable(written))
+        for name in images:
+            if found.setdefault(name, entry) != entry:
+                raise InputError(
+                    f"In {path.name}, both {spellings[name]!r} and {written!r} stand for {name!r}. Keep one."
+                )
+            spellings[name] = written
+    if not found:
+        first = f"The first is for {strays[0]!r}" if strays else "It lists none"
+        raise InputError(
+            f"None of the {kind} in {path} belongs to an image. {first}, and the first image is "
+            f"{min(ids)!r}. Give each the name of its image."
+        )
+    if strays:
+        notes.append(f"{len(strays):,} of the {kind} name no image in the folder, such as {strays[0]!r}.")
+    if lacking := sorted(set(ids) - found.keys()):
+        notes.append(f"The {kind} leave out {len(lacking):,} of the images, such as {lacking[0]!r}.")
+    return found
+
+
+def _warn_if_dark(image: Image.Image) -> None:
+    if image.mode.startswith("I;16") and 0 < np.asarray(image).max() < 4096:
+        warnings.warn(
+            "Some 16-bit images have no value above 4095, and are read as nearly black. If they hold "
+            "fewer bits, scale them so that white is 65535.",
+            stacklevel=2,
+        )
+
+
+def _annotated(sample: Sample, region: Region, image: Image.Image) -> Sample:
+    size, drawn_at = sample.image.shape[-1], region.drawn_at or image.size
+    backwards = _turn(region.source, drawn_at, image)
+
+    def upright(mask: np.ndarray | None) -> Tensor | None:
+        if mask is not None and backwards is not None:
+            mask = np.flip(mask.T, ["yx".index(axis) for axis in backwards])
+        return None if mask is None else mask_tensor(mask, size)
+
+    if region.mask is not None:
+        sample = replace(sample, mask=upright(region.mask), ignore=upright(region.ignore))
+    if not region.boxes:
+        return sample
+    boxes = scaled(region.boxes, drawn_at, size)
+    if not (boxes[:, 2:] > boxes[:, :2]).all(1).any():
+        raise InputError(
+            f"No box in {region.source} lies on this image of {drawn_at[0]} x {drawn_at[1]} pixels. "
+            "Give boxes in the image's own pixels."
+        )
+    if backwards is not None:
+        corners = boxes.view(-1, 2, 2).flip(2)
+        mirrored = torch.tensor([axis in backwards for axis in "xy"])
+        boxes = torch.where(mirrored, size - corners.flip(1), corners).flatten(1)
+    return replace(sample, boxes=boxes)
+
+
+def _turn(source: str, drawn_at: tuple[int, int], image: Image.Image) -> tuple[str, ...] | None:
+    """How to turn an annotation that was drawn on the stored pixels of a photo, or None if it is upright."""
+
+    def fits(width: int, height: int) -> bool:
+        rounding = 0.02 + 1 / max(1, min(drawn_at))
+        return math.isclose(width * image.height, height * image.width, rel_tol=rounding)
+
+    # A square one was squashed, as the image is about to be.
+    if drawn_at[0] == drawn_at[1] or fits(*drawn_at):
+        return None
+    if image.info["orientation"] in _BACKWARDS and fits(*drawn_at[::-1]):
+        return _BACKWARDS[image.info["orientation"]]
+    raise InputError(
+        f"{source} is drawn at {drawn_at[0]} x {drawn_at[1]} pixels, which is not the shape of its image, "
+        f"{image.width} x {image.height}. It may be cropped or turned: save it at the image's shape."
+    )
