@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from xaibook.errors import InputError, NotApplicable, unknown
+from xaibook.models.feature_maps import feature_maps, listed
 from xaibook.models.model import Model
 
 Layout = Literal["NCHW", "NHWC", "tokens"]
@@ -98,8 +98,11 @@ def cam_readout(
     """The family's own CAM layer, or the caller's. Its layout is declared by one of them, never guessed."""
     backbone, family = _backbone(model)
     modules = dict(model.network.named_modules())
-    if layer is None:
-        module = family.cam_layer(backbone) if family else _find_cam_layer(model, images)
+    if layer is None and family:
+        module = family.cam_layer(backbone)
+    elif layer is None:
+        module, found = _find_cam_layer(model, images)
+        layout = layout or found
     elif isinstance(layer, str) and layer not in modules:
         raise unknown("layer", layer, [name for name in modules if name])
     else:
@@ -108,6 +111,8 @@ def cam_readout(
     if name is None:
         raise InputError("That layer is not part of this model. Pass one of its modules, or a module's name.")
     layout = layout or _declared_layout(backbone, family, module)
+    if layout is None and not family and module in _channels_first(model, images):
+        layout = "NCHW"
     if layout is None:
         raise InputError(f'The layout of layer {name!r} is not known. Pass layout="NCHW" or layout="NHWC".')
     if layout != "tokens":
@@ -135,25 +140,26 @@ def _declared_layout(backbone: Any, family: Family | None, module: nn.Module) ->
     return None
 
 
-def _find_cam_layer(model: Model, images: Tensor) -> nn.Module:
-    """For a network of no known family: a plain CNN's last feature map, or the last stage timm declares."""
-    candidates = list(model.network.modules()) if _is_plain_cnn(model.network) else _stages(model.network)
-    spatial: list[nn.Module] = []
+def _channels_first(model: Model, images: Tensor) -> list[nn.Module]:
+    return [each.module for each in feature_maps(model, images) if each.channels_first]
 
-    def note(module: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and output.ndim == 4 and output[0, 0].numel() > 1:
-            spatial.append(module)
 
-    with ExitStack() as hooks, torch.no_grad():
-        for module in candidates:
-            hooks.enter_context(module.register_forward_hook(note))
-        model(images[:1])
-    if not spatial:
-        raise NotApplicable(
-            f"No feature map is known in a {type(model.network).__name__}. "
-            'Name one, as in layer="features.3", layout="NCHW".'
-        )
-    return spatial[-1]
+def _find_cam_layer(model: Model, images: Tensor) -> tuple[nn.Module, Layout | None]:
+    """For a network of no known family: the last stage that timm declares, or else the last feature map."""
+    maps, plain = feature_maps(model, images), _is_plain_cnn(model.network)
+    if not plain and (stages := [each for each in maps if each.module in _stages(model.network)]):
+        return stages[-1].module, None
+    # A single channel among wider maps is a gate on them, and holds no features.
+    last = next((each for each in reversed(maps) if each.shape[0] > 1), maps[-1] if maps else None)
+    if last and (plain or (last.channels_first and not last.before_tokens)):
+        return last.module, "NCHW"
+    kind = type(model.network).__name__
+    if not maps:
+        raise NotApplicable(f"No feature map leads to the output of this {kind}, so it can have no CAM.")
+    raise NotApplicable(
+        f"No feature map of this {kind} is clearly its last. Name one with layer=, or --layer. "
+        f"The candidates are: {listed(maps)}."
+    )
 
 
 def class_token_vit(model: Model) -> Any:

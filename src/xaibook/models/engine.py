@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -27,6 +27,7 @@ class Engine:
     precise: Model  # tuned, for what measures small changes of a logit
     fast: Model  # tuned, in the precision that the caller chose
     classes: int = 0  # until a pass has shown how many there are
+    randomised: dict[int, "Engine"] = field(default_factory=dict)  # by seed, made when first asked for
 
 
 def make_engine(model: Model, image: Tensor, precision: Precision = "fp32", *, tune: bool = True) -> Engine:

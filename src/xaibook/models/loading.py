@@ -1,5 +1,6 @@
 """From a name, a checkpoint or a module to a `Model`."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +33,8 @@ def load_model(
         model: A timm name or "google/vit-base-patch16-224", which gets its normalisation put inside it;
             a checkpoint with timm's config.json beside it; or any module, which is taken as it is.
         pretrained: False gives a named model random weights.
-        weights: A safetensors file or state dict for a named model. It may have another number of classes.
+        weights: A safetensors file or state dict for a named model. It may have another number of classes
+            or of channels, and a ViT another image size.
         device: Where a named model goes: "auto", "cpu", "cuda" or "mps". A module stays where it is.
     """
     if isinstance(model, nn.Module):
@@ -55,7 +57,10 @@ def load_model(
         network = _create(name, pretrained=False)
         name = f"{name} (random weights)"
     config: Any = network.pretrained_cfg
-    return Model(network, name, config["mean"], config["std"]).eval().to(place)
+    mean, std, channels = config["mean"], config["std"], config["input_size"][0]
+    if len(mean) not in (1, channels):  # the colours' statistics do not fit other channels
+        mean, std = ([sum(each) / len(each)] for each in (mean, std))
+    return Model(network, name, mean, std).eval().to(place)
 
 
 def check_name(model: object) -> None:
@@ -94,10 +99,26 @@ def downloading(name: str) -> Iterator[None]:
         ) from error
 
 
+def _weight_of(state: dict[str, torch.Tensor], layer: str | tuple[str, ...] | None) -> torch.Tensor | None:
+    return state.get(f"{layer[0] if isinstance(layer, tuple) else layer}.weight")
+
+
 def _from_checkpoint(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
     state = checkpoints.read_weights(path)
     network: Any = _create(name, pretrained=False, **options)
-    head = state.get(f"{network.pretrained_cfg['classifier']}.weight")
+    state, config = checkpoints.unwrapped(state, network), network.pretrained_cfg
+    (channels, side, _), own = config["input_size"], network.state_dict()
+    first, head = (_weight_of(state, config.get(part)) for part in ("first_conv", "classifier"))
+    changes: dict[str, Any] = {}
+    if first is not None and first.shape[1] != channels:
+        channels = changes["in_chans"] = first.shape[1]
+    positions = state.get("pos_embed")
+    if positions is not None and "pos_embed" in own and positions.shape[1] != own["pos_embed"].shape[1]:
+        # The root is rounded down, which leaves out the class token and its like.
+        side = changes["img_size"] = math.isqrt(positions.shape[1]) * network.patch_embed.patch_size[0]
+    if changes:
+        network = _create(name, pretrained=False, **options | changes)
+        network.pretrained_cfg = config | {"input_size": (channels, side, side)}
     if head is not None and len(head) != network.num_classes:
         network.reset_classifier(len(head))
     checkpoints.apply_weights(network, state, path)

@@ -28,6 +28,7 @@ class Model(nn.Module):
         self.network = network
         self.name = name
         self.training = network.training
+        self.read_logits: Callable[[nn.Module, Tensor], Tensor] | None = None  # if it returns something else
         # Set only on the engine's copies.
         self.channels_last = False
         self.autocast: torch.dtype | None = None
@@ -39,7 +40,7 @@ class Model(nn.Module):
         if self.channels_last:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         with torch.autocast(images.device.type, self.autocast) if self.autocast else nullcontext():
-            output = self.network(inputs)
+            output = self.read_logits(self.network, inputs) if self.read_logits else self.network(inputs)
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim != 2:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
