@@ -51,6 +51,9 @@ METRICS = {
         "robustness.max_sensitivity", "Max-Sensitivity", "robustness", "lower", (0, math.inf)
     ),
     "stability": MetricEntry("robustness.stability", "Stability", "robustness", "higher", (-1, 1)),
+    "randomisation": MetricEntry(
+        "randomisation.randomisation", "Likeness at random weights", "sanity", "lower", (-1, 1)
+    ),
     "under_attack": MetricEntry("attacks.under_attack", "Under attack", "robustness", "lower", (0, math.inf)),
     "seconds": MetricEntry("cost.seconds", "Seconds for one map", "cost", "lower", (0, math.inf)),
     "megabytes": MetricEntry("cost.megabytes", "Megabytes for one map", "cost", "lower", (0, math.inf)),

@@ -20,6 +20,7 @@ _NEEDS = {
     "balance": set(),
     "faithfulness": {"model", "images"},
     "robustness": {"model", "images", "method"},
+    "sanity": {"model", "images", "method"},
     "cost": {"model", "images", "method"},
 }
 
