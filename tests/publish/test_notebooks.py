@@ -103,11 +103,13 @@ def test_each_chapter_computes_at_quick_with_no_data_and_gives_no_verdicts(tmp_p
     done = run("run", name, "--profile", "quick", *changes, cwd=tmp_path, XAIBOOK_CACHE=shared)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
+    assert nbformat.read(tmp_path / "runs" / f"{name}-quick.ipynb", 4).cells[-1].outputs
+    if chapters()[name].is_live():
+        return
     recording = read_recording(tmp_path / "runs" / f"{name}-quick")
     statuses = set(recording.tables["scores"]["status"]) - {"not_applicable", "degenerate", "no_annotation"}
     assert statuses == {"ok"} or (not statuses and len(recording.tables["studies"]))
     assert (recording.claims, recording.manifest["seeds"]) == ([], [2])
-    assert nbformat.read(tmp_path / "runs" / f"{name}-quick.ipynb", 4).cells[-1].outputs
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A notebook's link to its parameters, its rows and its ledger."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -45,12 +46,15 @@ class Chapter:
         self.mode = chosen.mode
         if chosen.results_dir:
             check_replaceable(Path(chosen.results_dir))
-        self._run: LiveRun | Replay
+
+    @cached_property
+    def _run(self) -> LiveRun | Replay:
+        """Made on first use, since a live notebook asks only for its parameters."""
+        chosen = self._chosen
         if self.mode == "replay":
-            self._run = Replay(read_recording(paths.results_dir() / name), self.command())
-        else:
-            earlier = _recorded_rows(name) if self.mode == "extend" else None
-            self._run = LiveRun(chosen.device, chosen.batch_size, chosen.scheduler, earlier)
+            return Replay(read_recording(paths.results_dir() / self._name), self.command())
+        earlier = _recorded_rows(self._name) if self.mode == "extend" else None
+        return LiveRun(chosen.device, chosen.batch_size, chosen.scheduler, earlier)
 
     def choose(self, parameter: str, options: Mapping[str, T]) -> T:
         """The option that a parameter names. Any other value is refused, with the nearest one."""

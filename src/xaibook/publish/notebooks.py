@@ -31,6 +31,10 @@ class Notebook:
     def title(self) -> str:
         return str(self.read().cells[0].source.splitlines()[0].lstrip("# "))
 
+    def is_live(self) -> bool:
+        """Whether it computes all that it shows each time it runs, and so has no rows and no claims."""
+        return any("live" in cell.metadata.get("tags", []) for cell in self.read().cells)
+
     def profiles(self) -> Profiles:
         """The literal that the cell tagged `profiles` assigns."""
         statement: Any = ast.parse(self._tagged("profiles")).body[0]
@@ -38,7 +42,7 @@ class Notebook:
 
     def resolve(self, given: Mapping[str, Any]) -> Parameters:
         self._tagged("parameters")
-        return resolve(self.profiles(), given)
+        return resolve(self.profiles(), {**given, "mode": "compute"} if self.is_live() else given)
 
     def execute(self, parameters: Parameters, output: Path) -> None:
         """Run every cell, in the current folder, and write the executed notebook to `output`."""

@@ -11,9 +11,11 @@ from xaibook.experiments.recording import check_replaceable, read_recording
 from xaibook.publish.notebooks import find_chapter
 
 
-def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool) -> tuple[Path, Path]:
-    """Compute a chapter into the folder `out`. Returns the executed notebook and its results folder."""
+def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool) -> tuple[Path, Path | None]:
+    """Compute a chapter into the folder `out`. Returns the executed notebook and any results folder."""
     notebook = find_chapter(name)
+    if record and notebook.is_live():
+        raise InputError(f"{name} is computed whenever the book is built, so it has nothing to --record.")
     parameters = notebook.resolve({"mode": "compute", **given})
     if parameters.mode == "replay":
         raise InputError("`xaibook run` always computes. To replay the recorded rows, use `xaibook build`.")
@@ -27,6 +29,9 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
             "--record updates data/results/ in a checkout. Clone the repository and run it there."
         )
     output = out / f"{name}-{parameters.profile}.ipynb"
+    if notebook.is_live():
+        notebook.execute(parameters, output)
+        return output, None
     results = Path(parameters.results_dir or output.with_suffix(""))
     check_replaceable(results)
     notebook.execute(replace(parameters, results_dir=str(results)), output)

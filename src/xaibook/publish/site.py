@@ -40,8 +40,9 @@ def build_site(profile: str, out: Path) -> Path:
             page = book / f"{name}.ipynb"
             notebook.execute(parameters, page)
             nbformat.write(as_page(nbformat.read(page, as_version=4), name, repository), page)
-            paper = name.removesuffix("_controls")
-            claims[paper] = claims.get(paper, []) + read_recording(work / "results" / name).claims
+            if not notebook.is_live():
+                paper = name.removesuffix("_controls")
+                claims[paper] = claims.get(paper, []) + read_recording(work / "results" / name).claims
         for paper, rows in claims.items():
             (work / f"ledger-{paper}.html").write_text(
                 folded_ledger(pd.DataFrame(rows, columns=COLUMNS)), "utf-8"
