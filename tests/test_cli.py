@@ -54,6 +54,9 @@ def test_claims_prints_the_recorded_ledger():
         ("run transfer -p gallery perhaps", "true or false"),
         ("run transfer -p mode replay", "always computes"),
         ("run transfer --profile quick --record", "book profile unchanged"),
+        ("run own_model --record", "nothing to --record"),
+        ("audit resnet18 nowhere --out out", "There is no folder at nowhere"),
+        ("audit resnet18 . --out out --mean half", "numbers separated by commas"),
         ("build --profile quik", "Did you mean 'quick'"),
         ("build --out .", "not a built book"),
         ("verify wafers", "Unknown recorded chapter"),
@@ -82,7 +85,9 @@ def test_recorded_results_are_intact_and_come_from_committed_code(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", recorded_chapters())
 def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
-    needed = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenette"}.get(name.removesuffix("_controls"), "coco")
+    needed = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenette"}.get(
+        name.removesuffix("_controls"), "coco"
+    )
     if not (real_data / needed).is_dir():
         pytest.skip(f"XAIBOOK_DATA does not hold {needed}")
     recording = read_recording(paths.results_dir() / name)
@@ -107,7 +112,13 @@ def test_a_warning_fails_the_build(tmp_path):
 @pytest.mark.filterwarnings("ignore:Setting backward hooks")
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"book/manual/{name}.md" for name in ("extending", "training", "api", "concept_heads", "dictionaries"))],
+    [
+        "README.md",
+        *(
+            f"book/manual/{name}.md"
+            for name in ("extending", "training", "api", "concept_heads", "dictionaries")
+        ),
+    ],
 )
 def test_the_manuals_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

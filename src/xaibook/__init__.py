@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from xaibook.metrics.score import score
     from xaibook.models.concept_model import ConceptModel
     from xaibook.models.loading import load_model
+    from xaibook.own.run import audit_report
     from xaibook.publish.chapter import Chapter
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Sample",
     "XaibookError",
     "audit",
+    "audit_report",
     "concept_consistency",
     "explain",
     "load_dataset",
@@ -40,6 +42,7 @@ _HOMES = {
     "Sample": "datasets.sample",
     "XaibookError": "errors",
     "audit": "experiments.grid",
+    "audit_report": "own.run",
     "concept_consistency": "metrics.consistency",
     "explain": "explainers.explain",
     "load_dataset": "datasets.catalog",

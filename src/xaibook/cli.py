@@ -1,19 +1,20 @@
 """The `xaibook` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import json
 import random
 import sys
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from xaibook.errors import DataMissing, InputError, XaibookError
 
 app = typer.Typer(
-    help="Heatmaps on Trial: build the book, rerun its chapters and check its results.",
+    help="Heatmaps on Trial: audit your own model, build the book, rerun its chapters and check its results.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -24,6 +25,67 @@ app.add_typer(data_app, name="data")
 
 Profile = Annotated[str, typer.Option(help="quick, book or paper.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
+
+
+@app.command()
+def audit(
+    model: Annotated[str, typer.Argument(help="A timm name, or module:function that returns your network.")],
+    folder: Annotated[Path, typer.Argument(help="The images, flat or one folder a class.")],
+    out: Annotated[Path, typer.Option(help="The folder for scores.csv and report.html.")],
+    weights: Annotated[Path | None, typer.Option(help="Safetensors or a state dict.")] = None,
+    masks: Annotated[Path | None, typer.Option(help="A folder of PNGs, or a COCO JSON.")] = None,
+    boxes: Annotated[Path | None, typer.Option(help="A folder of VOC XML files, or a CSV.")] = None,
+    labels: Annotated[Path | None, typer.Option(help="A CSV with the columns file and label.")] = None,
+    method: Annotated[
+        list[str] | None, typer.Option(help="From `xaibook list`, or default. Repeatable.")
+    ] = None,
+    metric: Annotated[list[str] | None, typer.Option(help="Likewise.")] = None,
+    target: Annotated[
+        Literal["predicted", "label"] | None,
+        typer.Option(help="The class to explain. By default the prediction, or with --labels the label."),
+    ] = None,
+    images: Annotated[int | None, typer.Option(min=1, help="Use a fair sample of this many.")] = None,
+    size: Annotated[int | None, typer.Option(min=8, max=4096, help="The model's input side.")] = None,
+    mean: Annotated[str | None, typer.Option(help="Its normalisation, as 0.5 or 0.5,0.4,0.4.")] = None,
+    std: Annotated[str | None, typer.Option(help="Likewise.")] = None,
+    layer: Annotated[str | None, typer.Option(help="The layer that a CAM reads.")] = None,
+    layout: Annotated[Literal["NCHW", "NHWC"] | None, typer.Option(help="That layer's layout.")] = None,
+    seed: Annotated[int, typer.Option(help="It fixes every random draw.")] = 0,
+    device: Device = "auto",
+    batch_size: Annotated[int, typer.Option(min=1, help="Raise it on a GPU.")] = 4,
+) -> None:
+    """Find out which explanation methods beat the controls on your model and your images."""
+    from xaibook.own.run import audit_report
+
+    found = audit_report(
+        model,
+        folder,
+        out,
+        methods=method or None,
+        metrics=metric or None,
+        weights=weights,
+        masks=masks,
+        boxes=boxes,
+        labels=labels,
+        targets=target,
+        n=images,
+        size=size,
+        mean=_numbers("--mean", mean),
+        std=_numbers("--std", std),
+        layer=layer,
+        layout=layout,
+        seed=seed,
+        device=device,
+        batch_size=batch_size,
+    )
+    print(f"\n{found.finding}\n\nReport: {out / 'report.html'}\nScores: {out / 'scores.csv'}")
+
+
+def _numbers(option: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(each) for each in text.split(",")]
+    except ValueError as error:
+        raise InputError(f"{option} takes numbers separated by commas, not {text!r}.") from error
 
 
 @app.command()
@@ -56,7 +118,9 @@ def run(
     given = {"profile": profile, "device": device, "precision": precision, "scheduler": scheduler}
     given |= dict(each.partition("=")[::2] for each in parameter or [])
     notebook, results = run_chapter(chapter, given, out, record=record)
-    print(f"Notebook: {notebook}\nResults:  {results}")
+    print(f"Notebook: {notebook}")
+    if results:
+        print(f"Results:  {results}")
     if record:
         print(f"Recorded: data/results/{chapter}")
 
@@ -210,6 +274,8 @@ def _join_parameters(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(_join_parameters(sys.argv[1:]), prog_name="xaibook")

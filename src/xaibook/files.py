@@ -7,6 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from xaibook.errors import InputError
+
+
+def check_writable(file: Path) -> None:
+    """Refuse a place that cannot take `file`, before the long work that makes it."""
+    if file.is_dir():
+        raise InputError(
+            f"{file} is a folder, so it cannot be written. Choose another place for the results."
+        )
+    folder = next(each for each in file.absolute().parents if each.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"{folder} is not a folder that you can write to. Choose another for the results.")
+
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:

@@ -116,7 +116,7 @@ def _is_pair(item: Any) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
 
 
-def _items(given: Any, kind: str) -> list[Any]:
+def as_items(given: Any, kind: str) -> list[Any]:
     """One item, a list of items, or a dict of (name, value) pairs."""
     if isinstance(given, Mapping):
         items = list(given.items())
@@ -137,7 +137,7 @@ def _numbered(name: str, taken: Sequence[str]) -> str:
 
 def _subjects(models: Any) -> list[Subject]:
     subjects: list[Subject] = []
-    for item in _items(models, "model"):
+    for item in as_items(models, "model"):
         name, source = item if _is_pair(item) else (None, item)
         if isinstance(source, Trained):
             name = label = source.name
@@ -154,7 +154,7 @@ def _subjects(models: Any) -> list[Subject]:
 
 def _steps(given: Any, make: Callable[..., Step], kind: str, ours: Mapping[str, Any]) -> list[Step]:
     steps: list[Step] = []
-    for item in _items(given, kind):
+    for item in as_items(given, kind):
         if _is_pair(item) and callable(item[1]):
             step = make(item[1], {}, item[0])
         elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Mapping):

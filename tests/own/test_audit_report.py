@@ -1,0 +1,261 @@
+"""`xaibook audit`, on a network whose answer is known to come from one bright square."""
+
+import csv
+import gc
+import html.parser
+import os
+import weakref
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import ROOT, run, small_vit
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch import nn
+
+import xaibook as xb
+from xaibook.datasets.images import image_tensor
+from xaibook.experiments.table import COLUMNS
+from xaibook.own import run as own
+from xaibook.report.spreadsheet import as_text
+
+NET = '''
+import torch
+from torch import nn
+
+def build():
+    """Class 0 is the amount of red. The green square has stronger edges, and counts for nothing."""
+    pooled = [nn.Conv2d(3, 2, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    network = nn.Sequential(*pooled, nn.Linear(2, 2))
+    weights = [[[1, 0, 0], [0, 0, 0]], [-0.3, 0], [[300, 0], [0, 0]], [0, 0]]
+    for weight, values in zip(network.parameters(), weights):
+        weight.data = torch.tensor(values).float().view_as(weight)
+    return network
+'''
+CHEAP = {"methods": "saliency", "metrics": "ebpg", "progress": False}
+
+
+def red_detector():
+    exec(NET, namespace := {})
+    return namespace["build"]()
+
+
+def scene(seed):
+    draws = np.random.default_rng(seed)
+    pixels, mask = draws.integers(0, 40, (16, 16, 3), np.uint8), np.zeros((16, 16), bool)
+    (top, left), flip = draws.integers(0, 4, 2) * [4, 1], (-1) ** seed
+    mask[top : top + 4, left : left + 4] = True
+    pixels[mask, 0], pixels[mask[:, ::-1], 1] = 120, 255
+    return pixels[:, ::flip], mask[:, ::flip]
+
+
+def make_files(folder, names):
+    for seed, name in enumerate(names):
+        for kind, pixels in zip(("images", "masks"), scene(seed), strict=True):
+            (folder / kind / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / kind / name)
+    return {"data": folder / "images", "masks": folder / "masks"}
+
+
+def numbered(count):
+    return [f"{index}.png" for index in range(count)]
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.slow
+def test_the_command_finds_what_is_known_and_lists_what_it_skipped(tmp_path):
+    make_files(tmp_path, numbered(12))
+    (tmp_path / "net.py").write_text(NET)
+    for name, content in {"cut.png": (tmp_path / "images/0.png").read_bytes()[:90], "Thumbs.db": b""}.items():
+        (tmp_path / "images" / name).write_bytes(content)
+    done = run("audit", "net:build", "images", "--masks", "masks", "--out", "out", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    for words in ("Expected time: about", "Saliency beats the controls on 4 of 4 metrics", "change of fill"):
+        assert words in done.stdout
+    table = pd.read_csv(tmp_path / "out/scores.csv")
+    assert list(table) == list(COLUMNS)
+    assert table.query("status == 'failed'")["sample"].tolist() == ["cut.png"]
+    assert table.query("method == 'saliency' and metric == 'ebpg'")["value"].tolist() == [1] * 12
+    page = Page(tmp_path / "out/report.html")
+    for words in ("Cannot read cut.png", "Thumbs.db", "Best (lead", "Worst (lead", "weights are randomised"):
+        assert words in page.text
+    links = [value for name, value in page.attributes if name in ("src", "href")]
+    assert len(links) > 30
+    assert all(link.startswith("data:") for link in links)
+
+
+def test_too_few_images_and_copies_of_them_give_no_verdict(tmp_path):
+    files = make_files(tmp_path, numbered(5))
+    for folder in files.values():
+        for path in list(folder.iterdir()):
+            for copy in "ab":
+                path.with_stem(path.stem + copy).write_bytes(path.read_bytes())
+    found = xb.audit_report(red_detector(), **files, **CHEAP)
+    assert found.finding.startswith("There are too few images to tell: 5 could be scored")
+    assert found.table["sample"].nunique() == 15
+
+
+def test_a_method_that_ignores_the_model_is_not_recommended(tmp_path):
+    def noise(model, images, targets):
+        return torch.rand_like(images)
+
+    def redness(model, images, targets):
+        return images[:, 0] ** 4
+
+    files = make_files(tmp_path, numbered(12)) | {"metrics": ["ebpg", "randomisation"], "progress": False}
+    assert "no method beats the controls" in xb.audit_report(red_detector(), methods=noise, **files).finding
+    finding = xb.audit_report(red_detector(), methods=redness, **files).finding
+    assert finding.startswith("No method can be recommended")
+    assert "the maps of redness stay alike" in finding.lower()
+
+
+def test_names_and_formats_change_no_score(tmp_path):
+    def scores(folder, names):
+        files = make_files(tmp_path / folder, names)
+        found = xb.audit_report(red_detector(), **files, methods="smoothgrad", metrics="ebpg", progress=False)
+        return found.table.set_index("sample").loc[names, "value"].tolist()
+
+    assert scores("real", ["z 猫.TIF", "sub/a.bmp"]) == scores("clean", numbered(2))
+
+
+def test_names_stay_text(tmp_path):
+    names = [
+        "=cmd|' calc'!A0.png",
+        "<img src=x onerror=alert(1)>/@a $x^$.png",
+        "-1;=2+2.png",
+        "<script>/é.png",
+    ]
+    files = make_files(tmp_path, names)
+    (files["data"] / "<script>alert(1).txt").touch()
+    (files["data"] / os.fsdecode(b"caf\xe9.jpg")).touch()
+    xb.audit_report(red_detector(), out=tmp_path / "out", **files, **CHEAP)
+    page = Page(tmp_path / "out/report.html")
+    assert "script" not in page.tags
+    assert not any(name.startswith("on") for name, _ in page.attributes)
+    assert all(name in page.text for name in [*names, "<script>alert(1).txt"])
+    for separator in ",;":
+        with (tmp_path / "out/scores.csv").open(encoding="utf-8-sig", newline="") as file:
+            cells = {cell for row in csv.reader(file, delimiter=separator) for cell in row}
+        assert not any(cell.startswith(("=", "@", "+", "-1;")) for cell in cells)
+        assert any("'=cmd" in cell for cell in cells)
+
+
+@given(st.text("=+-@; \t\r'a\"", max_size=6))
+def test_escaping_only_adds_apostrophes_and_leaves_no_formula(cell):
+    assert as_text(cell).replace("'", "") == cell.replace("'", "")
+    assert not any(part.strip().startswith(tuple("=+-@")) for part in as_text(cell).split(";"))
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
+def test_an_existing_folder_is_whole_after_a_failure_and_keeps_other_files(tmp_path, monkeypatch, failure):
+    def half_written(table, path):
+        path.write_text("half")
+        raise failure
+
+    def contents():
+        return {path.name: path.read_bytes() for path in out.iterdir()}
+
+    files, out = make_files(tmp_path, numbered(2)), tmp_path / "out"
+    out.mkdir()
+    for name in ("scores.csv", "report.html", "mine.txt"):
+        (out / name).write_text("old")
+    with monkeypatch.context() as patch, pytest.raises(failure):
+        patch.setattr(own, "write_csv", half_written)
+        xb.audit_report(red_detector(), out=out, **files, **CHEAP)
+    assert contents() == dict.fromkeys(["scores.csv", "report.html", "mine.txt"], b"old")
+    xb.audit_report(red_detector(), out=out, **files, **CHEAP)
+    assert [name for name, content in contents().items() if content == b"old"] == ["mine.txt"]
+
+
+def test_no_image_is_held_after_its_turn(tmp_path, monkeypatch):
+    def watched(*arguments):
+        read.append(weakref.ref(image := image_tensor(*arguments)))
+        gc.collect(1)
+        held.append(sum(each() is not None for each in read))
+        return image
+
+    read, held = [], []
+    monkeypatch.setattr("xaibook.datasets.folder.image_tensor", watched)
+    xb.audit_report(red_detector(), **make_files(tmp_path, numbered(30)), **CHEAP)
+    assert len(held) > 30
+    assert max(held) <= 10  # the first, the one at hand, and the six examples
+
+
+def test_a_damaged_mask_costs_only_the_scores_that_need_it(tmp_path):
+    files = make_files(tmp_path, numbered(2))
+    (files["masks"] / "0.png").write_text("no image")
+    table = xb.audit_report(red_detector(), **files, **CHEAP | {"metrics": ["ebpg", "deletion"]}).table
+    rows = table.query("sample == '0.png'")
+    assert (rows["status"] == "failed").sum() == 1
+    assert set(zip(rows["metric"], rows["status"], strict=True)) == {
+        ("", "failed"),
+        ("ebpg", "no_annotation"),
+        ("deletion", "ok"),
+    }
+
+
+def test_labels_are_what_is_explained(tmp_path):
+    files = make_files(tmp_path, numbered(2))
+    (tmp_path / "labels.csv").write_text("file,label\n0.png,1\n1.png,0\n")
+    found = xb.audit_report(red_detector(), labels=tmp_path / "labels.csv", **files, **CHEAP)
+    assert dict(zip(found.table["sample"], found.table["target"], strict=True)) == {"0.png": 1, "1.png": 0}
+    assert "accuracy on the 2 labelled images is 0.50" in found.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("model", "has", "lacks"),
+    [
+        (small_vit(), {"rollout", "attn_lrp", "grad_cam"}, set()),
+        (nn.Sequential(nn.Flatten(), nn.Linear(768, 2)), {"saliency"}, {"grad_cam", "rollout"}),
+    ],
+)
+def test_the_methods_and_metrics_that_apply_are_picked(tmp_path, model, has, lacks):
+    table = xb.audit_report(model, make_files(tmp_path, numbered(1))["data"], progress=False).table
+    assert has <= set(table["method"])
+    assert not lacks & set(table["method"])
+    assert set(table["metric"]) == {"insertion", "deletion", "randomisation"}
+    assert set(table["status"]) <= {"ok", "degenerate"}
+
+
+def test_a_second_run_of_a_named_model_resumes_from_the_cache(tmp_path, monkeypatch):
+    files = make_files(tmp_path, numbered(2)) | CHEAP | {"size": 32, "weights": tmp_path / "w.pt"}
+    torch.save(xb.load_model("test_resnet", pretrained=False).network.state_dict(), files["weights"])
+    first = xb.audit_report("test_resnet", **files).table
+    monkeypatch.setattr("xaibook.experiments.worker.Worker.work", None)
+    pd.testing.assert_frame_equal(xb.audit_report("test_resnet", **files).table, first)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data": "nowhere"}, "There is no folder at"),
+        ({"data": ROOT / ".ci"}, "No images in"),
+        ({"out": ROOT / "README.md/out"}, "not a folder that you can write to"),
+        ({"masks": None}, "Nothing could be scored"),
+        ({"methods": "salience"}, "Did you mean 'saliency'"),
+        ({"methods": "grad_cam", "layer": "9"}, "Unknown layer"),
+        ({"targets": "label"}, "Give --labels"),
+        ({"mean": [0.5]}, "mean and the std together"),
+    ],
+)
+def test_bad_input_names_its_cause_and_writes_nothing(tmp_path, change, message):
+    given = make_files(tmp_path, numbered(1)) | CHEAP | {"out": tmp_path / "out"}
+    with pytest.raises(xb.XaibookError, match=message):
+        xb.audit_report(red_detector(), **given | change)
+    assert not (tmp_path / "out").exists()
