@@ -13,9 +13,13 @@ parts:
       - file: ascent_controls
       - file: fact
       - file: fact_controls
+  - caption: Your turn
+    chapters:
+      - file: own_model
   - caption: Manual
     chapters:
       - file: manual/running
+      - file: manual/auditing
       - file: manual/profiles
       - file: manual/data
       - file: manual/methods

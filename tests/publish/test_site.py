@@ -176,6 +176,14 @@ def test_the_fact_chapters_draw_with_no_data_and_name_the_converted_network(page
     expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
 
 
+def test_the_audit_of_a_readers_model_is_computed_for_the_page(page):
+    page.goto("own_model.html", wait_until="networkidle")
+    for words in ("On these 40 images", "The CAM layer is “body”", "the maps of Smoothed wafer stay alike"):
+        expect(page.locator("article")).to_contain_text(words)
+    assert page.locator("article img[alt^='Blame map']").count() == 6
+    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
+
+
 @pytest.mark.parametrize("name", ["transfer", "wafer", "bicam", "ascent", "fact", "manual/methods"])
 def test_maths_is_typeset(page, name):
     page.goto(f"{name}.html", wait_until="networkidle")
