@@ -38,6 +38,7 @@ KINDS = {
     "concept_deletion": "deletion_study.DeletionStudy",
     "naming": "naming_study.NamingStudy",
     "overhead": "overhead_study.OverheadStudy",
+    "metric_trial": "metric_study.MetricStudy",
 }
 _WEIGHTS = "weights.safetensors"
 
@@ -93,6 +94,10 @@ class Study(ABC):
     @abstractmethod
     def rebuilt(self, outcome: Outcome) -> Any:
         """What `outcome.model()` returns."""
+
+    def grades(self, outcome: Outcome) -> Mapping[str, Collection[float]]:
+        """If it trains a model: by measure, that model's score from 0 to 1 on each test image."""
+        return {}
 
     def key(self) -> str:
         """Its kind, its version and the settings that differ from the defaults, as JSON."""

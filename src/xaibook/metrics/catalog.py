@@ -32,6 +32,7 @@ METRICS = {
     "deletion": MetricEntry("faithfulness.deletion", "Deletion area", "faithfulness", "lower", (0, 1)),
     "insertion": MetricEntry("faithfulness.insertion", "Insertion area", "faithfulness", "higher", (0, 1)),
     "lif_mif": MetricEntry("faithfulness.lif_mif", "LIF − MIF", "faithfulness", "higher", (-1, 1)),
+    "road": MetricEntry("road.road", "ROAD", "faithfulness", "lower", (0, 1)),
     "confidence_drop": MetricEntry(
         "faithfulness.confidence_drop", "Confidence drop", "faithfulness", "higher", (-1, 1)
     ),

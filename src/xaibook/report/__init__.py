@@ -14,9 +14,10 @@ from xaibook.report.comparisons import (
 )
 from xaibook.report.concept_pictures import concept_picture, sampling_picture
 from xaibook.report.detectors import attack_readings, detection, detection_curve, detection_gap
+from xaibook.report.explorer import deletion_explorer
 from xaibook.report.figures import dot_plot
 from xaibook.report.gallery import gallery
-from xaibook.report.grids import grid_plot
+from xaibook.report.grids import agreement_plot, grid_plot
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
 from xaibook.report.published import published, published_cells
 from xaibook.report.ranks import friedman_table, rank_agreement, rank_plot
@@ -34,6 +35,7 @@ from xaibook.report.tables import (
 
 __all__ = [
     "Scores",
+    "agreement_plot",
     "anova_table",
     "attack_readings",
     "backbone_title",
@@ -44,6 +46,7 @@ __all__ = [
     "concept_picture",
     "correct",
     "dataset_title",
+    "deletion_explorer",
     "detectable_gap",
     "detection",
     "detection_curve",

@@ -15,7 +15,7 @@ from xaibook.report.display import Shown, figure, image_tag, wrapping_row
 from xaibook.report.names import CONCEPT_COLOURS, SERIES_COLOURS, method_colour, method_title
 from xaibook.report.statistics import Estimate
 
-WIDTH = 4.1  # inches
+WIDTH, SMALL_WIDTH = 4.1, 2.7  # inches
 Label = str | Mapping[str, str]
 Mark = tuple[str, str, str, Estimate, float | None]
 Point = tuple[str, str, float, Estimate]
@@ -26,7 +26,8 @@ _FAMILY_MARKERS = {"CAM": "o", "attention": "^", "perturbation": "D", "gradient"
 
 def panel_tag(panel: Figure, alt: str, widest: int = 440) -> str:
     panel.savefig(encoded := io.BytesIO(), format="png", dpi=180, metadata={"Software": None})
-    style = f"flex:1 1 300px;min-width:0;max-width:min(100%,{widest}px);align-self:start"
+    basis = 300 if widest > 300 else 150
+    style = f"flex:1 1 {basis}px;min-width:0;max-width:min(100%,{widest}px);align-self:start"
     return image_tag(encoded.getvalue(), "png", alt, style)
 
 
@@ -67,13 +68,22 @@ def interval_plot(marks: Iterable[Mark], axis: Label, caption: str = "") -> Show
     tallest = max(sum(each[0] == title for each in marks) for title, *_ in marks)
     ends = [x for *_, found, published in marks for x in (found.mean, found.low, found.high, published)]
     limits = {"xlim": _limits(ends)} if isinstance(axis, str) else {}
-    return _panels(marks, 2, draw, alt, 1.7 + 0.16 * tallest, limits, caption)
+    return _panels(marks, 2, draw, alt, (WIDTH, 1.7 + 0.16 * tallest), limits, caption)
 
 
 def line_plot(
-    points: Iterable[Point], x: str, y: Label, caption: str = "", *, doubling: bool = False
+    points: Iterable[Point],
+    x: str,
+    y: Label,
+    caption: str = "",
+    *,
+    doubling: bool = False,
+    small: bool = False,
 ) -> Shown:
-    """A line and its band for each series of (panel, series, x, estimate). `doubling` makes x a log axis."""
+    """A line and its band for each series of (panel, series, x, estimate).
+
+    `doubling` makes x a log axis, and `small` fits three panels in a row.
+    """
 
     def draw(axes: Axes, title: str, own: Sequence[Point], styles: Mapping[str, dict[str, Any]]) -> None:
         for series in _distinct(each[1] for each in own):
@@ -88,6 +98,8 @@ def line_plot(
             ticks = sorted({each[2] for each in own})
             axes.set_xscale("log", base=2)
             axes.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
+        elif all(isinstance(each[2], int) for each in own):
+            axes.locator_params("x", integer=True)
         axes.set_xlabel(x, size=9, parse_math=False)
         axes.set_ylabel(_label(y, title), size=9, parse_math=False)
 
@@ -102,7 +114,7 @@ def line_plot(
     points = list(points)
     ends = [value for *_, found in points for value in found[:3]]
     limits = {"ylim": _limits(ends)} if isinstance(y, str) else {}
-    return _panels(points, 1, draw, alt, 3.1, limits, caption)
+    return _panels(points, 1, draw, alt, (SMALL_WIDTH, 2.6) if small else (WIDTH, 3.1), limits, caption)
 
 
 def _panels(
@@ -110,7 +122,7 @@ def _panels(
     series_at: int,
     draw: Callable[..., None],
     alt: Callable[..., str],
-    height: float,
+    size: tuple[float, float],
     limits: Mapping[str, Any],
     caption: str,
 ) -> Shown:
@@ -119,7 +131,7 @@ def _panels(
     for title in titles:
         own, panel = (
             [each for each in records if each[0] == title],
-            Figure((WIDTH, height), layout="constrained"),
+            Figure(size, layout="constrained"),
         )
         axes = panel.subplots()
         draw(axes, title, own, styles)
@@ -135,7 +147,8 @@ def _panels(
             keys.append(Line2D([], [], color="black", marker="o", mfc="none", ms=9, ls="", label="Paper"))
         if [key.get_label() for key in keys] != [label.get_text() for label in axes.get_yticklabels()]:
             _legend(panel, keys)
-        tags.append(panel_tag(panel, f"Plot of {title}: {alt(own)}.", 440 if len(titles) == 1 else 340))
+        widest = 440 if len(titles) == 1 else round(340 * size[0] / WIDTH)
+        tags.append(panel_tag(panel, f"Plot of {title}: {alt(own)}.", widest))
     return figure(wrapping_row(tags), caption)
 
 
@@ -169,6 +182,7 @@ def _limits(values: Iterable[float | None]) -> tuple[float, float]:
 
 def _legend(panel: Figure, keys: Sequence[Line2D]) -> None:
     columns = 4 if len(keys) == 4 and max(len(str(key.get_label())) for key in keys) < 9 else 3
+    columns = 2 if panel.get_figwidth() < WIDTH else columns
     legend = panel.legend(
         handles=keys, loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5, columnspacing=1
     )

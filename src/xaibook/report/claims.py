@@ -11,6 +11,8 @@ from xaibook.report.published import read_published
 from xaibook.report.statistics import Estimate, rounded
 
 COLUMNS = ["paper", "id", "claim", "published", "measured", "low", "high", "n", "verdict", "reason"]
+NUMBERS = ["published", "measured", "low", "high"]
+VERDICTS = ["reproduced", "supported", "contradicted", "inconclusive", "not run"]
 Test = Literal["above", "below", "equivalent", "value"]
 
 

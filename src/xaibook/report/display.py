@@ -20,9 +20,12 @@ class Shown:
         return self.caption
 
 
+def data_address(encoded: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"
+
+
 def image_tag(encoded: bytes, kind: str, alt: str, style: str) -> str:
-    source = f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"
-    return f'<img src="{source}" alt="{escape(alt)}" style="{style}">'
+    return f'<img src="{data_address(encoded, kind)}" alt="{escape(alt)}" style="{style}">'
 
 
 def wrapping_row(items: list[str]) -> str:

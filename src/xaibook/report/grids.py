@@ -1,5 +1,6 @@
-"""A whole grid of methods by backbones in one view."""
+"""A whole grid of estimates in one view."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from xaibook.report.charts import panel_tag
 from xaibook.report.display import Shown, figure, wrapping_row
 from xaibook.report.names import method_title
 from xaibook.report.scores import Scores
-from xaibook.report.statistics import rounded
+from xaibook.report.statistics import Estimate, rounded
 
 
 def grid_plot(scores: Scores, caption: str = "") -> Shown:
@@ -48,3 +49,29 @@ def grid_plot(scores: Scores, caption: str = "") -> Shown:
     span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
     key = f"Means of {span} images with 95% intervals. Controls are below the line; a dash has no score."
     return figure(wrapping_row([panel_tag(panel, alt, 720)]), f"{caption} {key}".strip())
+
+
+def agreement_plot(pairs: Mapping[tuple[str, str], Estimate], label: str, caption: str = "") -> Shown:
+    """A correlation for each pair of names, as a shaded triangle, in bold if its interval excludes 0."""
+    names = list(dict.fromkeys(name for pair in pairs for name in pair))
+    values = np.full((len(names) - 1,) * 2, np.nan)
+    panel = Figure((2.0 + 0.42 * len(values), 1.9 + 0.3 * len(values)), layout="constrained")
+    axes = panel.subplots()
+    for pair, found in pairs.items():
+        x, y = sorted(map(names.index, pair))
+        values[y - 1, x] = found.mean
+        style: dict[str, Any] = {"weight": "bold" if found.low > 0 or found.high < 0 else "normal"}
+        style["color"] = "white" if abs(found.mean) > 0.6 else "black"
+        text = f"{found.mean:z.1f}".replace("-", "−") if found.n else "–"
+        axes.text(x, y - 1, text, ha="center", va="center", size=9, **style)
+    axes.imshow(values, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
+    axes.set_xticks(range(len(values)), names[:-1], rotation=40, ha="right", parse_math=False)
+    axes.set_yticks(range(len(values)), names[1:], parse_math=False)
+    axes.tick_params(labelsize=9, length=0)
+    axes.set_title(label, size=11, weight="bold", parse_math=False)
+    axes.spines[:].set_visible(False)
+    listed = "; ".join(f"{a} and {b} {found.brief()}" for (a, b), found in pairs.items() if found.n)
+    key = "Blue pairs agree and red ones disagree. A bold value's 95% interval excludes 0."
+    return figure(
+        wrapping_row([panel_tag(panel, f"Grid of {label}: {listed}.", 680)]), f"{caption} {key}".strip()
+    )

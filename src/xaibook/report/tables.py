@@ -8,6 +8,7 @@ from itertools import zip_longest
 import pandas as pd
 
 from xaibook.explainers.catalog import CONTROLS, METHODS
+from xaibook.report.claims import NUMBERS
 from xaibook.report.display import Shown
 from xaibook.report.names import backbone_title, dataset_title, method_title, without_seed
 from xaibook.report.scores import Scores
@@ -141,34 +142,33 @@ def ledger_table(ledger: pd.DataFrame) -> Shown:
         text = "This run gives no verdicts: the quick profile has too few images for any."
         return Shown(f"<p>{text}</p>", text)
     rows = []
-    for claim in ledger.astype(dict.fromkeys(["published", "measured", "low", "high"], float)).itertuples():
-        verdict = escape(claim.verdict)
+    for claim in ledger.astype(dict.fromkeys(NUMBERS, float)).itertuples():
         rows.append(
             [
                 f"<details><summary><b>{escape(claim.id)}.</b> {escape(claim.claim)}</summary>"
                 f"<small>{escape(claim.reason)}</small></details>",
                 "–" if math.isnan(claim.published) else rounded(claim.published),
                 _estimate(Estimate(claim.measured, claim.low, claim.high, claim.n)),
-                f'<span class="xb-verdict xb-{verdict.replace(" ", "-")}">{verdict}</span>',
+                verdict_chip(claim.verdict, getattr(claim, "evidence", "")),
             ]
         )
     caption = (
-        f"{_tally(ledger)}. Where a claim compares two scores, the numbers are their "
+        f"{tally(ledger)}. Where a claim compares two scores, the numbers are their "
         "difference. Open a claim to see what was measured."
     )
     return _html_table(["Claim", "Paper", "Measured", "Verdict"], rows, caption, "xb-ledger")
 
 
-def folded_ledger(ledger: pd.DataFrame) -> str:
-    """HTML for the front page: the count of each verdict, which opens to show the claims."""
-    shown = ledger_table(ledger)._repr_html_()
+def verdict_chip(verdict: str, address: str = "") -> str:
+    """HTML for a verdict, which links to its evidence if it has an `address`."""
+    chip = f'<span class="xb-verdict xb-{escape(verdict.replace(" ", "-"))}">{escape(verdict)}</span>'
     return (
-        shown
-        if ledger.empty
-        else f'<details class="xb-fold"><summary>{_tally(ledger)}</summary>{shown}</details>'
+        f'<a class="xb-evidence" href="{escape(address)}" title="The evidence">{chip}</a>'
+        if address
+        else chip
     )
 
 
-def _tally(ledger: pd.DataFrame) -> str:
+def tally(ledger: pd.DataFrame) -> str:
     counts = ", ".join(f"{count} {verdict}" for verdict, count in ledger["verdict"].value_counts().items())
-    return escape(f"{len(ledger)} claims: {counts}")
+    return f"{len(ledger)} claims: {counts}"
