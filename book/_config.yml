@@ -4,7 +4,7 @@ copyright: "2026"
 only_build_toc_files: true
 bibtex_bibfiles: [references.bib]
 
-# The Colab links are made from this address. Set it to where the repository is published.
+# Set this to where the repository is published. The Colab links and their install cell are made from it.
 repository:
   url: https://github.com/OWNER/heatmaps-on-trial
   branch: main

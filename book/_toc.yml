@@ -1,6 +1,9 @@
 format: jb-book
 root: index
 parts:
+  - caption: Start here
+    chapters:
+      - file: primer
   - caption: The trials
     chapters:
       - file: transfer
@@ -13,9 +16,15 @@ parts:
       - file: ascent_controls
       - file: fact
       - file: fact_controls
+      - file: metrics
+  - caption: The verdict
+    chapters:
+      - file: ledger
+      - file: checklist
   - caption: Your turn
     chapters:
       - file: own_model
+      - file: teachers
   - caption: Manual
     chapters:
       - file: manual/running
@@ -30,7 +39,10 @@ parts:
       - file: manual/results
       - file: manual/scaling
       - file: manual/speed
+      - file: manual/publishing
       - file: manual/api
-  - caption: Sources
+  - caption: Look it up
     chapters:
+      - file: notation
+      - file: glossary
       - file: bibliography

@@ -12,6 +12,7 @@ from xaibook.errors import XaibookError
 from xaibook.experiments.recording import read_recording, recorded_chapters
 from xaibook.experiments.verify import verify
 from xaibook.publish import site
+from xaibook.publish.notebooks import chapters
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,7 @@ def test_claims_prints_the_recorded_ledger():
         ("audit resnet18 . --out out --mean half", "numbers separated by commas"),
         ("build --profile quik", "Did you mean 'quick'"),
         ("build --out .", "not a built book"),
+        ("build --profile paper --public", "Leave one of the two out"),
         ("verify wafers", "Unknown recorded chapter"),
         ("verify transfer", "xaibook data get"),
         ("data get cocoa", "Did you mean 'coco'"),
@@ -75,6 +77,12 @@ def test_errors_are_one_message_with_no_traceback(tmp_path, command, message):
     assert "Traceback" not in done.stderr
 
 
+def test_every_chapter_is_recorded_or_says_that_it_has_nothing_to_verify():
+    assert set(chapters()) - set(recorded_chapters()) == {"own_model"}
+    done = run("verify", "own_model")
+    assert (done.returncode, "records no rows" in done.stdout) == (0, True)
+
+
 @pytest.mark.parametrize("name", recorded_chapters())
 def test_recorded_results_are_intact_and_come_from_committed_code(name):
     recording = read_recording(paths.results_dir() / name)
@@ -85,9 +93,8 @@ def test_recorded_results_are_intact_and_come_from_committed_code(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", recorded_chapters())
 def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
-    needed = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenette"}.get(
-        name.removesuffix("_controls"), "coco"
-    )
+    paper = name.removesuffix("_controls")
+    needed = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenette"}.get(paper, "coco")
     if not (real_data / needed).is_dir():
         pytest.skip(f"XAIBOOK_DATA does not hold {needed}")
     recording = read_recording(paths.results_dir() / name)
@@ -95,7 +102,7 @@ def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
         slow = "method in ['occlusion', 'rise', 'lime'] or metric == 'faithfulness_estimate'"
         recording.tables["scores"] = recording.tables["scores"].query(f"not ({slow})")
         monkeypatch.setattr(type(recording), "altered", lambda _: [])
-    found = verify(recording, photos=2 if len(recording.tables["scores"]) else 25)
+    found = verify(recording, photos={"primer": 12, "ascent": 10, "fact": 10, "metrics": 1}.get(paper, 2))
     assert found.problems == []
     assert found.rows > 100
 

@@ -90,12 +90,14 @@ def _numbers(option: str, text: str | None) -> list[float] | None:
 
 @app.command()
 def build(
-    profile: Profile = "book", out: Annotated[Path, typer.Option(help="The site's folder.")] = Path("site")
+    profile: Profile = "book",
+    out: Annotated[Path, typer.Option(help="The site's folder.")] = Path("site"),
+    public: Annotated[bool, typer.Option("--public", help="Show only images that may be published.")] = False,
 ) -> None:
     """Run every notebook and build the site. The book profile replays the recorded rows."""
     from xaibook.publish.site import build_site
 
-    print(f"The book is at {build_site(profile, out)}")
+    print(f"The book is at {build_site(profile, out, public=public)}")
 
 
 @app.command()
@@ -152,15 +154,23 @@ def verify(
     photos: Annotated[int, typer.Option(min=1, help="Photos for each model and data set.")] = 5,
     seed: Annotated[int | None, typer.Option(help="Repeat an earlier draw.")] = None,
     device: Device = "auto",
+    retrain: Annotated[bool, typer.Option("--retrain", help="Also train each kind of model again.")] = False,
 ) -> None:
     """Recompute a random sample of the recorded rows, and compare."""
     from xaibook import paths
     from xaibook.errors import unknown
     from xaibook.experiments import recording
+    from xaibook.publish.notebooks import chapters
 
+    if chapter in chapters() and chapters()[chapter].is_live():
+        print(
+            f"{chapter}: nothing to compare. It records no rows, and computes all that it shows when it runs."
+        )
+        return
     names = recording.recorded_chapters()
     if chapter is not None and chapter not in names:
         raise unknown("recorded chapter", chapter, names)
+    from xaibook.experiments import retraining
     from xaibook.experiments.verify import verify as verify_recording
 
     seed = random.randrange(10**6) if seed is None else seed
@@ -172,6 +182,8 @@ def verify(
         except DataMissing as error:
             missing.append(f"{name}: {error}")
             continue
+        if retrain:
+            retraining.retrain(stored, found, seed=seed, device=device)
         print(*found.notes, *(f"DIFFERS: {problem}" for problem in found.problems), sep="\n")
         result = "FAILED" if found.problems else "passed"
         print(f"{name}: {result}, {found.rows} rows recomputed (--seed {seed})")

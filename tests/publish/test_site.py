@@ -109,7 +109,7 @@ def test_each_page_loads_and_fits_a_phone(page, name):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_the_chapter_shows_figures_maths_and_links(page):
+def test_the_chapter_shows_figures_maths_and_links(site, page):
     page.goto("transfer.html", wait_until="networkidle")
     images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
     assert sum(alt.startswith("Dot plot") for _, alt in images) >= 6
@@ -117,10 +117,13 @@ def test_the_chapter_shows_figures_maths_and_links(page):
     assert all(width > 100 and alt for width, alt in images)
     expect(page.locator("article")).to_contain_text("xaibook data get coco")
     colab = page.get_by_role("link", name="Open in Colab").get_attribute("href")
-    assert re.fullmatch(r"https://colab\.research\.google\.com/github/.+/notebooks/transfer\.ipynb", colab)
+    assert re.fullmatch(r"https://colab\.research\.google\.com/github/.+/blob/colab/transfer\.ipynb", colab)
     with page.expect_download() as download:
         page.get_by_role("link", name="Download the notebook").click()
-    assert download.value.path().read_bytes() == (ROOT / "notebooks/transfer.ipynb").read_bytes()
+    assert download.value.path().read_bytes() == (site / "notebooks/transfer.ipynb").read_bytes()
+    title, install, *rest = json.loads(download.value.path().read_bytes())["cells"]
+    assert "google.colab" in "".join(install["source"])
+    assert [title, *rest] == json.loads((ROOT / "notebooks/transfer.ipynb").read_bytes())["cells"]
 
 
 @pytest.mark.parametrize(("name", "plots"), [("wafer", 20), ("wafer_controls", 7)])
@@ -209,12 +212,79 @@ def test_search_finds_a_word(page):
     expect(page.locator("#search-results a[href^='transfer.html']").first).to_be_visible()
 
 
-def test_the_front_page_recomputes_the_recorded_ledger(page):
-    stored = json.loads(run("claims", "--json").stdout)
-    stored.sort(key=lambda row: PAGES.index(row["paper"]))
-    page.goto("index.html")
-    for fold in page.locator(".xb-fold > summary").all():
-        fold.click()
+@pytest.fixture(scope="module")
+def stored():
+    return sorted(json.loads(run("claims", "--json").stdout), key=lambda row: PAGES.index(row["paper"]))
+
+
+def test_the_ledger_is_recomputed_and_equals_the_recorded_one(page, stored):
+    page.goto("ledger.html")
     assert page.locator(".xb-verdict").all_inner_texts() == [row["verdict"] for row in stored]
     measured = [f"{row['measured']:z.2f}".replace("-", "−") for row in stored if row["n"]]
     assert page.locator(".xb-ledger .xb-number b").all_inner_texts() == measured
+
+
+def test_the_ledger_filters_by_paper_and_verdict_and_keeps_the_choice_in_its_address(page, stored):
+    page.goto("ledger.html?paper=bicam&verdict=nonsense")
+    shown, bicam = page.locator(".xb-verdict:visible"), [row for row in stored if row["paper"] == "bicam"]
+    expect(shown).to_have_count(len(bicam))
+    page.select_option("select[name=verdict]", "not run")
+    page.reload()
+    expect(shown).to_have_text(["not run"] * sum(row["verdict"] == "not run" for row in bicam))
+    page.select_option("select[name=paper]", "")
+    count = sum(row["verdict"] == "not run" for row in stored)
+    expect(page.locator(".xb-filter output")).to_have_text(f"{count} of {len(stored)} claims")
+
+
+def test_every_link_to_a_section_finds_it(site):
+    pages = {(site / f"{name}.html").resolve(): (site / f"{name}.html").read_text() for name in PAGES}
+    links = {
+        ((path.parent / target).resolve(), anchor)
+        for path, text in pages.items()
+        for target, anchor in re.findall(r'href="([\w./]+\.html)#([^"]+)"', text)
+    }
+    assert len(links) > 60
+    assert [(path.name, anchor) for path, anchor in links if f'id="{anchor}"' not in pages[path]] == []
+
+
+def test_the_front_page_gives_each_paper_verdicts_and_a_picture(page, stored):
+    page.goto("index.html", wait_until="networkidle")
+    quoted = re.findall(r'verdict\.(\w+)\["(\w+)"\]', (ROOT / "book/index.md").read_text())
+    verdicts = {(row["paper"], row["id"]): row["verdict"] for row in stored}
+    assert page.locator(".xb-verdict").all_inner_texts() == [verdicts[each] for each in quoted]
+    assert page.locator("article section section:has(figure img):has(.xb-verdict)").count() == 5
+    page.locator(".xb-evidence").first.click()
+    expect(page.locator(":target")).to_contain_text("Does the ranking move with the family?")
+
+
+def test_the_primers_figure_follows_the_reader(page):
+    page.goto("primer.html", wait_until="networkidle")
+    figure = page.locator(".xb-explorer")
+
+    def black_share():
+        return figure.locator("canvas").evaluate("""canvas => {
+            const { data } = canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height);
+            return data.filter((red, at) => at % 4 == 0 && !(red | data[at + 1] | data[at + 2])).length
+                / (data.length / 4);
+        }""")
+
+    figure.locator("select[name=method]").select_option("Grad-CAM")
+    for step in (0, 3, 10):
+        figure.locator("input").fill(str(step))
+        expect(figure.locator("output")).to_contain_text(f"With {10 * step}% removed")
+        assert black_share() == pytest.approx(step / 10, abs=0.02)
+    figure.locator("select[name=fill]").select_option("Blur")
+    assert black_share() < 0.01
+    text = page.locator("article").text_content()
+    pairs = re.findall(r"area is ([\d.]+) written out, and ([\d.]+) from the package", text)
+    assert [float(ours) - float(theirs) for ours, theirs in pairs] == pytest.approx([0, 0], abs=2e-4)
+    drawn = re.search(r"shaded area is (\d\.\d+)", figure.locator("output").inner_text())[1]
+    assert float(drawn) == pytest.approx(float(pairs[0][1]), abs=1e-3)
+    assert "It equals the package's: True" in text
+
+
+def test_the_metrics_trial_draws_every_metric_and_ends_with_its_guide(page):
+    page.goto("metrics.html", wait_until="networkidle")
+    assert page.locator("#which-metrics-notice-the-damage img").count() == 12
+    assert page.locator("#which-metric-when .xb-table").first.locator("tbody tr").count() == 12
+    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))

@@ -1,6 +1,7 @@
 """COCO val2017, with a mask and boxes for each category in a photo. A crowd counts as its category."""
 
 import json
+import re
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -21,7 +22,9 @@ _LONGEST_OUTLINE = 10_000_000  # pixels: pycocotools keeps five points for each
 
 def load(root: Path, *, size: int = 224) -> Dataset:
     index = root / "annotations" / "instances_val2017.json"
-    photos, objects = _read_index(index) if index.is_file() and (root / "val2017").is_dir() else ({}, {})
+    if not (index.is_file() and (root / "val2017").is_dir()):
+        return Dataset.empty("coco")
+    photos, objects, credits = _read_index(index)
 
     def read(name: str) -> Sample:
         photo = photos[name]
@@ -41,18 +44,36 @@ def load(root: Path, *, size: int = 224) -> Dataset:
         image = image_tensor(open_image(root / "val2017" / photo["file_name"]), size)
         return with_categories(Sample(name, image), categories)
 
-    return Dataset("coco", shuffled(photos), read)
+    return Dataset("coco", shuffled(photos), read, credits=credits)
 
 
-def _read_index(path: Path) -> tuple[dict[str, Any], dict[int, dict[str, list[Any]]]]:
+def _credit(photo: dict[str, Any], licences: dict[Any, str]) -> str | None:
+    """A CC BY or BY-SA photo's source and licence. COCO names no author, but Flickr's page does."""
+    licence = re.search(
+        r"creativecommons\.org/licenses/(by|by-sa)/(\d\.\d)/?$", licences.get(photo.get("license"), "")
+    )
+    flickr = re.search(r"flickr\.com/(?:\d+/)?(\d+)_", str(photo.get("flickr_url")))
+    if not (licence and flickr):
+        return None
+    kind, version = licence.groups()
+    return (
+        f"[Flickr photo {flickr[1]}](https://www.flickr.com/photo.gne?id={flickr[1]}) "
+        f"([CC {kind.upper()} {version}](https://creativecommons.org/licenses/{kind}/{version}/))"
+    )
+
+
+def _read_index(path: Path) -> tuple[dict[str, Any], dict[int, dict[str, list[Any]]], dict[str, str]]:
     try:
         index = json.loads(path.read_bytes())
         names = {category["id"]: category["name"] for category in index["categories"]}
         objects: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         for each in index["annotations"]:
             objects[each["image_id"]][names[each["category_id"]]].append(each)
-        return {Path(photo["file_name"]).stem: photo for photo in index["images"]}, objects
-    except (ValueError, KeyError, TypeError) as error:
+        photos = {Path(photo["file_name"]).stem: photo for photo in index["images"]}
+        licences = {each.get("id"): str(each.get("url")) for each in index.get("licenses") or ()}
+        credits = {name: found for name, photo in photos.items() if (found := _credit(photo, licences))}
+        return photos, objects, credits
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is not a COCO instances file ({describe(error)}). Download it again."
         ) from error

@@ -98,6 +98,7 @@ class Dataset(Sequence[Sample]):
     generated: bool = field(default=False, repr=False)  # one rule makes every sample from its id
     classes: tuple[str, ...] = field(default=(), repr=False)  # the labels' names, in a data set with concepts
     vocabulary: Vocabulary | None = field(default=None, repr=False)
+    credits: Mapping[str, str] = field(default_factory=dict, repr=False)  # Markdown, for those free to show
     # Of a reader's folder: the labels' names, why each other file was passed over, and what to tell them.
     class_titles: Mapping[int, str] = field(default_factory=dict, repr=False)
     skipped: Mapping[str, str] = field(default_factory=dict, repr=False)

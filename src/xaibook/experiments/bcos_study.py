@@ -111,6 +111,10 @@ class BcosStudy(Study):
         network, some = outcome.model().to(device), drawn(self.photos(), outcome, photos, draws)
         return {"predictions": _predictions("bcos", network, some, outcome.facts["classes"], device)}
 
+    def grades(self, outcome: Outcome) -> dict[str, pd.Series]:
+        rows = outcome.tables["predictions"].query("network == 'bcos'")
+        return {"accuracy": rows["label"] == rows["predicted"]}
+
     def rebuilt(self, outcome: Outcome) -> BcosNetwork:
         state = {name: each.float() for name, each in outcome.state().items()}
         network = copy.deepcopy(_weightless(self.network))

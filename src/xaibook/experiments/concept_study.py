@@ -127,6 +127,11 @@ class ConceptStudy(Study):
         feeds = [Feed(each.only(ids), model) for each in tests]
         return {"images": self._score(feeds, len(ids) if self.n_viewed else 0)}
 
+    def grades(self, outcome: Outcome) -> dict[str, pd.Series]:
+        rows = outcome.tables["images"].query("view == 'plain'")
+        measures = {"accuracy": rows["correct"], "pixel TPR": rows["tpr"].dropna()}
+        return {name: values for name, values in measures.items() if len(values)}
+
     def _stores(self, weight: str) -> bool:
         """All but those of a frozen backbone that its name brings back."""
         return not (weight.startswith("backbone.") and self.frozen and isinstance(self.backbone, str))

@@ -142,6 +142,10 @@ class DictionaryStudy(OnBackbone):
         classes = recorded(self.bcos()).facts["classes"]
         return {"photos": _measure(model, some, classes, traced, device)[0]}
 
+    def grades(self, outcome: Outcome) -> dict[str, pd.Series]:
+        rows = outcome.tables["photos"]
+        return {"accuracy": rows["label"] == rows["predicted"]} if self.recipe().steps else {}
+
     def rebuilt(self, outcome: Outcome) -> Dictionary:
         state, recipe = outcome.state(), self.recipe()
         with global_seed(0):

@@ -73,6 +73,18 @@ def read_recording(folder: Path) -> Recording:
         raise _damaged(folder, error) from error
 
 
+def compute_minutes(manifest: Mapping[str, Any]) -> float:
+    """What a run's rows, trainings and studies took, whether or not it found them in the cache."""
+    return (manifest["compute_seconds"] + manifest.get("training_seconds", 0)) / 60
+
+
+def paper_recordings(chapter: str) -> dict[str, Recording]:
+    """Those of a paper's two chapters, which share some audits and studies."""
+    paper = chapter.removesuffix("_controls")
+    names = [name for name in recorded_chapters() if name.removesuffix("_controls") == paper]
+    return {name: read_recording(paths.results_dir() / name) for name in names}
+
+
 def recorded_chapters() -> list[str]:
     return sorted(path.parent.name for path in paths.results_dir().glob(f"[!.]*/{MANIFEST}"))
 

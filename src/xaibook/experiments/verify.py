@@ -15,8 +15,8 @@ from xaibook.datasets.sample import Dataset
 from xaibook.errors import DataMissing, InputError, WeightsUnavailable, XaibookError
 from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.recording import Recording
-from xaibook.experiments.studies import recorded_outcomes
+from xaibook.experiments.recording import Recording, paper_recordings
+from xaibook.experiments.studies import Outcome, recorded_outcomes
 from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings
 from xaibook.experiments.training import Trained, from_recording
 from xaibook.explainers.catalog import METHODS
@@ -76,7 +76,7 @@ def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str 
 def _recheck_studies(
     recording: Recording, photos: int, draws: random.Random, device: str, findings: Findings
 ) -> None:
-    outcomes, known, unchecked = recorded_outcomes(recording), dict[str, str](), Counter[str]()
+    outcomes, known, unchecked = _with_shared_weights(recording), dict[str, str](), Counter[str]()
     for key, outcome in outcomes.items():
         study = outcome.study
         label = f"{study.kind} {fingerprint(key)[:8]}"
@@ -94,6 +94,17 @@ def _recheck_studies(
             _compare_table(f"{label}, {title}", outcome.tables[title], rows, same_copy, findings)
     for reason, count in unchecked.items():
         findings.notes.append(f"Not checked: {count} of the {len(outcomes)} studies. {reason}")
+
+
+def _with_shared_weights(recording: Recording) -> dict[str, Outcome]:
+    """Its studies. A paper's two chapters share some, and only one of them keeps the weights."""
+    outcomes = recorded_outcomes(recording)
+    for other in paper_recordings(recording.manifest.get("chapter", "")).values() if outcomes else ():
+        for key, twin in recorded_outcomes(other).items():
+            # Equal facts hold the same time and history, and so mean the very same run.
+            if key in outcomes and outcomes[key].weights is None and outcomes[key].facts == twin.facts:
+                outcomes[key] = replace(outcomes[key], weights=twin.weights)
+    return outcomes
 
 
 def _compare_table(

@@ -13,7 +13,13 @@ from xaibook.datasets.catalog import load_dataset
 from xaibook.errors import DataMissing, unknown
 from xaibook.experiments.earlier import Earlier, lineage
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.recording import Recording, check_replaceable, read_recording, recorded_chapters
+from xaibook.experiments.recording import (
+    Recording,
+    check_replaceable,
+    compute_minutes,
+    paper_recordings,
+    read_recording,
+)
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.studies import Outcome, make_study
 from xaibook.experiments.training import Named, Trained, make_training
@@ -53,7 +59,7 @@ class Chapter:
         chosen = self._chosen
         if self.mode == "replay":
             return Replay(read_recording(paths.results_dir() / self._name), self.command())
-        earlier = _recorded_rows(self._name) if self.mode == "extend" else None
+        earlier = Earlier(paper_recordings(self._name)) if self.mode == "extend" else None
         return LiveRun(chosen.device, chosen.batch_size, chosen.scheduler, earlier)
 
     def choose(self, parameter: str, options: Mapping[str, T]) -> T:
@@ -127,7 +133,7 @@ class Chapter:
         if self.mode != "replay":
             return f"The rows were computed by `{self.command()}` ({where}).{carried}"
         commit = manifest["commit"] or "unknown"
-        minutes = (manifest["compute_seconds"] + manifest.get("training_seconds", 0)) / 60
+        minutes = compute_minutes(manifest)
         return (
             f"The rows are replayed from `{manifest['command']}` at commit `{commit[:7]}`, and took "
             f"{minutes:.0f} minutes to compute ({where}).{carried} Every statistic here is worked out afresh."
@@ -135,13 +141,18 @@ class Chapter:
 
     def conclude(
         self,
-        evidence: Mapping[str, Estimate | str],
-        departures: Sequence[str],
+        evidence: Mapping[str, Estimate | str] | None = None,
+        departures: Sequence[str] = (),
         unaltered: Collection[str] = (),
     ) -> pd.DataFrame:
-        """The ledger (see `report.judge`), empty at `quick`. It also saves the run in `results_dir`."""
+        """The ledger (see `report.judge`), empty at `quick` and in a chapter that has no claims.
+
+        It also saves the run in `results_dir`.
+        """
         chosen = self._chosen
-        ledger = claims.judge(self._name, evidence, departures, unaltered)
+        ledger = pd.DataFrame(columns=claims.COLUMNS)
+        if evidence is not None:
+            ledger = claims.judge(self._name, evidence, departures, unaltered)
         if chosen.profile == "quick":
             ledger = ledger.iloc[:0]
         if chosen.results_dir:
@@ -150,10 +161,3 @@ class Chapter:
             tables, files = self._run.contents()
             Recording(manifest, tables, claims.as_records(ledger), files).write(Path(chosen.results_dir))
         return ledger
-
-
-def _recorded_rows(chapter: str) -> Earlier:
-    """Those of a paper's two chapters, which share some audits."""
-    paper = chapter.removesuffix("_controls")
-    names = [name for name in recorded_chapters() if name.removesuffix("_controls") == paper]
-    return Earlier({name: read_recording(paths.results_dir() / name) for name in names})

@@ -31,6 +31,10 @@ class Notebook:
     def title(self) -> str:
         return str(self.read().cells[0].source.splitlines()[0].lstrip("# "))
 
+    def headings(self) -> list[str]:
+        texts = (cell.source for cell in self.read().cells if cell.cell_type == "markdown")
+        return [line.lstrip("# ") for text in texts for line in text.splitlines() if line.startswith("#")]
+
     def is_live(self) -> bool:
         """Whether it computes all that it shows each time it runs, and so has no rows and no claims."""
         return any("live" in cell.metadata.get("tags", []) for cell in self.read().cells)

@@ -8,6 +8,8 @@ from typing import Any
 
 from nbformat.v4 import new_markdown_cell
 
+from xaibook.publish.colab import colab_address
+
 
 def as_page(notebook: Any, name: str, repository: dict[str, str]) -> Any:
     title, *cells = [
@@ -23,13 +25,18 @@ def as_page(notebook: Any, name: str, repository: dict[str, str]) -> Any:
     return notebook
 
 
+def summary_figure(notebook: Any) -> str:
+    """The HTML of the figure with which an executed chapter opens."""
+    outputs = [each for cell in notebook.cells if _has(cell, "summary") for each in cell.outputs]
+    return "".join(each.get("data", {}).get("text/html", "") for each in outputs)
+
+
 def _has(cell: Any, *tags: str) -> bool:
     return any(tag in cell.metadata.get("tags", []) for tag in tags)
 
 
 def _links(name: str, repository: dict[str, str]) -> str:
-    project = repository["url"].removeprefix("https://github.com/").rstrip("/")
-    colab = f"https://colab.research.google.com/github/{project}/blob/{repository['branch']}/notebooks/{name}.ipynb"
+    colab = colab_address(name, repository)
     return (
         "```{container} xb-links\n"
         f"{{download}}`Download the notebook <../notebooks/{name}.ipynb>` · [Open in Colab]({colab}) · "

@@ -1,57 +1,97 @@
 """`xaibook build`: run every notebook, and bind the results and the manual into a site."""
 
 import json
+import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import nbformat
-import pandas as pd
 import yaml
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError
-from xaibook.experiments.recording import read_recording
-from xaibook.publish.notebooks import chapters
-from xaibook.publish.pages import as_page
-from xaibook.report.claims import COLUMNS
+from xaibook.publish.colab import self_installing
+from xaibook.publish.digest import gathered_ledger, ledger_html, substitutions
+from xaibook.publish.notebooks import chapters, find_chapter
+from xaibook.publish.pages import as_page, summary_figure
 from xaibook.report.speed import speed_html
-from xaibook.report.tables import folded_ledger
 
 # Lists the files of the last build, so that the next one removes those and no others.
 INVENTORY = ".xaibook-files"
+# Their terms let a site show them. Of COCO, a gallery takes only the photos that have a credit.
+PUBLISHABLE = ("wm811k", "coco")
+MOST_WORKERS = 4  # each holds a few gigabytes
 
 
-def build_site(profile: str, out: Path) -> Path:
+def build_site(profile: str, out: Path, *, public: bool = False) -> Path:
     """Build in a temporary folder, and touch `out` only once that has succeeded. Returns the front page."""
     if out.is_file() or (any(out.glob("[!.]*")) and not (out / INVENTORY).is_file()):
         raise InputError(f"{out} holds files that are not a built book. Give --out a new or empty folder.")
+    if public and profile == "paper":
+        raise InputError("--public hides data sets that the paper profile needs. Leave one of the two out.")
     with tempfile.TemporaryDirectory(prefix="xaibook-") as temporary:
         work = Path(temporary)
         book = _copy_sources(work)
-        repository = yaml.safe_load((book / "_config.yml").read_bytes())["repository"]
-        claims: dict[str, list[dict[str, Any]]] = {}
-        for name, notebook in chapters().items():
-            parameters = notebook.resolve({"profile": profile, "results_dir": work / "results" / name})
-            print(f"Running {name} ({profile}, {parameters.mode})", file=sys.stderr)
-            page = book / f"{name}.ipynb"
-            notebook.execute(parameters, page)
-            nbformat.write(as_page(nbformat.read(page, as_version=4), name, repository), page)
-            if not notebook.is_live():
-                paper = name.removesuffix("_controls")
-                claims[paper] = claims.get(paper, []) + read_recording(work / "results" / name).claims
-        for paper, rows in claims.items():
-            (work / f"ledger-{paper}.html").write_text(
-                folded_ledger(pd.DataFrame(rows, columns=COLUMNS)), "utf-8"
-            )
+        config = yaml.safe_load((book / "_config.yml").read_bytes())
+        copies = {
+            name: self_installing(each.read(), config["repository"]) for name, each in chapters().items()
+        }
+        _run_chapters(profile, work, _publishable_data(work) if public else paths.data_dir())
+        for name, copy in copies.items():
+            nbformat.write(copy, work / "notebooks" / f"{name}.ipynb")
+            executed = nbformat.read(book / f"{name}.ipynb", as_version=4)
+            (work / f"figure-{name}.html").write_text(summary_figure(executed), "utf-8")
+            nbformat.write(as_page(executed, name, config["repository"]), book / f"{name}.ipynb")
+
+        ledger = gathered_ledger(work / "results")
+        (work / "ledger.html").write_text(ledger_html(ledger), "utf-8")
+        config["sphinx"]["config"]["myst_substitutions"] = substitutions(ledger)
+        (book / "_config.yml").write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
         speed = json.loads((paths.results_dir() / "bench.json").read_bytes())
         (work / "speed.html").write_text(speed_html(speed), "utf-8")
         print("Binding the book", file=sys.stderr)
-        _install(_bind(book), out)
+        built = _bind(book)
+        shutil.copytree(work / "notebooks", built / "notebooks", ignore=shutil.ignore_patterns("*.toml"))
+        _install(built, out)
     return out / "index.html"
+
+
+def _publishable_data(work: Path) -> Path:
+    """A data folder from which no notebook can draw an image that may not be published."""
+    (folder := work / "publishable").mkdir()
+    for name in PUBLISHABLE:
+        if (paths.data_dir() / name).is_dir():
+            (folder / name).symlink_to(paths.data_dir() / name, target_is_directory=True)
+    return folder
+
+
+def _run_chapters(profile: str, work: Path, data: Path) -> None:
+    """Replays run side by side, since each keeps about one core busy. Computations share a device."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, MOST_WORKERS) if profile == "book" else 1
+    environment = {"XAIBOOK_DATA": str(data)}
+    if workers > 1:
+        environment["OMP_NUM_THREADS"] = str(cores // workers)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        runs = [pool.submit(_run_chapter, name, profile, work, environment) for name in chapters()]
+        try:
+            for run in runs:
+                run.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _run_chapter(name: str, profile: str, work: Path, environment: dict[str, str]) -> None:
+    os.environ.update(environment)  # this is a worker, and its kernel inherits them
+    notebook = find_chapter(name)
+    parameters = notebook.resolve({"profile": profile, "results_dir": work / "results" / name})
+    print(f"Running {name} ({profile}, {parameters.mode})", file=sys.stderr)
+    notebook.execute(parameters, work / "book" / f"{name}.ipynb")
 
 
 def _copy_sources(work: Path) -> Path:

@@ -1,0 +1,135 @@
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from types import ModuleType
+
+import nbformat
+import pandas as pd
+import pytest
+import yaml
+from helpers import ROOT
+from PIL import Image
+
+import xaibook as xb
+from xaibook import paths
+from xaibook.publish import digest, site
+from xaibook.publish.colab import BRANCH, colab_address, self_installing
+from xaibook.publish.notebooks import chapters
+from xaibook.report.published import read_published
+
+WORKFLOW = ROOT / ".github/workflows/pages.yml"
+REPOSITORY = {"url": "https://github.com/some/where/", "branch": "trunk"}
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="install actionlint")
+def test_the_workflow_passes_actionlint():
+    done = subprocess.run(["actionlint", WORKFLOW], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_the_workflow_gets_what_may_be_shown_and_fills_the_branch_that_the_links_open():
+    text = WORKFLOW.read_text()
+    assert f"for name in {' '.join(site.PUBLISHABLE)};" in text
+    assert "xaibook build --public" in text
+    assert f"git push --force origin {BRANCH}\n" in text
+    assert colab_address("wafer", REPOSITORY).endswith(f"/github/some/where/blob/{BRANCH}/wafer.ipynb")
+
+
+def test_the_address_stands_in_one_file():
+    address = yaml.safe_load((ROOT / "book/_config.yml").read_text())["repository"]["url"]
+    folders = (ROOT / name for name in ("book", "notebooks", "src", ".github"))
+    files = [*ROOT.glob("*.*"), *(path for folder in folders for path in folder.rglob("*"))]
+    holders = [path.name for path in files if path.is_file() and address.encode() in path.read_bytes()]
+    assert holders == ["_config.yml"]
+
+
+@pytest.mark.parametrize(
+    ("in_colab", "installed", "installs"), [(True, False, 1), (True, True, 0), (False, False, 0)]
+)
+def test_a_copy_installs_the_package_only_in_a_colab_that_lacks_it(
+    monkeypatch, in_colab, installed, installs
+):
+    notebook, commands = self_installing(chapters()["primer"].read(), REPOSITORY), []
+    nbformat.validate(notebook)
+    if in_colab:
+        monkeypatch.setitem(sys.modules, "google.colab", ModuleType("colab"))
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: installed)
+    monkeypatch.setattr("subprocess.run", lambda command, check: commands.append(command))
+    exec(next(cell.source for cell in notebook.cells if cell.cell_type == "code"), {})
+    wanted = [sys.executable, "-m", "pip", "install", "--quiet", "git+https://github.com/some/where@trunk"]
+    assert commands == [wanted] * installs
+
+
+def test_a_public_build_shows_its_notebooks_only_the_data_that_may_be_published(tmp_path, monkeypatch):
+    for name in ("coco", "cub", "imagenet", "imagenette", "voc", "wm811k"):
+        (paths.data_dir() / name).mkdir(parents=True)
+    seen = []
+
+    def look(profile, work, data):
+        seen.append(sorted(path.name for path in data.iterdir()))
+        raise xb.XaibookError("That is enough.")
+
+    monkeypatch.setattr(site, "_run_chapters", look)
+    for public in (True, False):
+        with pytest.raises(xb.XaibookError, match="enough"):
+            site.build_site("book", tmp_path / "site", public=public)
+    assert (seen[0], len(seen[1])) == (["coco", "wm811k"], 6)
+
+
+def test_only_coco_photos_under_by_or_by_sa_with_a_known_source_have_a_credit():
+    root, kinds = paths.data_dir() / "coco", ["by", "by-sa", "by-nc", "by-nd", "by-nc-sa", "by"]
+    for folder in ("val2017", "annotations"):
+        (root / folder).mkdir(parents=True)
+    Image.new("RGB", (8, 8)).save(root / "val2017/0.jpg")
+    licences = [
+        {"id": n, "url": f"http://creativecommons.org/licenses/{k}/2.0/"} for n, k in enumerate(kinds)
+    ]
+    photos = [{"id": n, "file_name": f"{n}.jpg", "license": n} for n in range(6)]
+    for photo in photos[:5]:
+        photo["flickr_url"] = f"http://farm9.staticflickr.com/8035/77{photo['id']}_<b>_z.jpg"
+    index = {"licenses": licences, "images": photos, "annotations": [], "categories": []}
+    (root / "annotations/instances_val2017.json").write_text(json.dumps(index))
+    credits = xb.load_dataset("coco").credits
+    assert list(credits) == ["0", "1"]
+    assert credits["1"] == (
+        "[Flickr photo 771](https://www.flickr.com/photo.gne?id=771) "
+        "([CC BY-SA 2.0](https://creativecommons.org/licenses/by-sa/2.0/))"
+    )
+
+
+def test_every_published_claim_has_a_verdict_and_a_section():
+    ledger = digest.gathered_ledger(paths.results_dir())
+    files = sorted((ROOT / "data/published").glob("*_claims.csv"))
+    assert len(ledger) == sum(len(read_published(path.stem)) for path in files)
+    assert ledger["verdict"].isin(digest.VERDICTS).all()
+    assert ledger["evidence"].str.fullmatch(r"\w+\.html#[\w-]+").all()
+
+
+def test_a_section_that_a_chapter_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(
+        digest, "read_published", lambda name: pd.DataFrame({"id": ["1"], "section": ["Gone"]})
+    )
+    with pytest.raises(xb.XaibookError, match=r"transfer\.ipynb lacks: \['Gone'\]"):
+        digest.gathered_ledger(paths.results_dir())
+
+
+def test_pages_can_quote_a_run_that_has_no_verdicts():
+    found = digest.substitutions(digest.gathered_ledger(paths.results_dir()).iloc[:0])
+    assert ">no verdict<" in found["verdict"]["wafer"]["1a"]
+    assert found["measured"]["fact"]["3f"] == "(not measured)"
+
+
+def test_each_paper_has_four_solved_exercises_from_a_changed_parameter_to_an_open_question():
+    questions = {paper: [] for paper in digest.PAPER_TITLES}
+    for name, notebook in chapters().items():
+        cells = notebook.read().cells
+        tags = Counter(tag for cell in cells for tag in cell.metadata.get("tags", []))
+        assert tags["exercise"] == tags["solution"] > 0
+        asked = [cell.source for cell in cells if "exercise" in cell.metadata.get("tags", [])]
+        questions.get(name.removesuffix("_controls"), []).extend(asked)
+    for asked in questions.values():
+        assert len(asked) >= 4
+        for opening in ("Change a parameter", "An open question"):
+            assert any(each.startswith(opening) for each in asked)
