@@ -171,6 +171,7 @@ def verify(
     if chapter is not None and chapter not in names:
         raise unknown("recorded chapter", chapter, names)
     from xaibook.experiments import retraining
+    from xaibook.experiments.verify import Checks
     from xaibook.experiments.verify import verify as verify_recording
 
     seed = random.randrange(10**6) if seed is None else seed
@@ -180,10 +181,12 @@ def verify(
         try:
             found = verify_recording(stored, photos=photos, seed=seed, device=device)
         except DataMissing as error:
-            missing.append(f"{name}: {error}")
-            continue
+            found = Checks(notes=[str(error)])
         if retrain:
             retraining.retrain(stored, found, seed=seed, device=device)
+        if not found.rows and not found.problems:
+            missing.append(f"{name}: {' '.join(found.notes)}")
+            continue
         print(*found.notes, *(f"DIFFERS: {problem}" for problem in found.problems), sep="\n")
         result = "FAILED" if found.problems else "passed"
         print(f"{name}: {result}, {found.rows} rows recomputed (--seed {seed})")

@@ -14,6 +14,7 @@ from typing import Any, Literal, NewType, Union, get_args, get_origin
 from xaibook.errors import InputError, unknown
 
 Seed = NewType("Seed", int)  # unlike a count, it may be 0
+ZeroOrMore = Seed
 
 
 def resolve(package: str, path: str) -> Callable[..., Any]:

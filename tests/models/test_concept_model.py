@@ -11,7 +11,8 @@ from xaibook.models.concept_heads import AttentionHead, BottleneckHead, ConceptS
 from xaibook.models.digit_transformer import QuickDropout
 from xaibook.models.dino import NAME, load_dino
 from xaibook.models.families import small
-from xaibook.models.fusion import make_fusion, parameter_count
+from xaibook.models.fusion import make_fusion
+from xaibook.models.model import parameter_count
 from xaibook.models.pyramid import Encoder
 
 SMALL = {"depth": 1, "embed_dim": 32, "num_heads": 2}

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import xaibook as xb
 from xaibook import paths
 from xaibook.experiments.recording import read_recording
-from xaibook.experiments.training import from_recording, make_training, train
+from xaibook.experiments.training import make_training, recorded_classifiers, train
 from xaibook.models.anatomy import cam_readout
 from xaibook.models.families import Family, small
 from xaibook.models.model import Model
@@ -48,7 +48,7 @@ def test_a_trained_one_is_scored_behind_the_normalisation_that_it_learnt_with():
 
 
 def test_the_recorded_study_has_three_seeds_of_each_family_at_85_percent():
-    trained = from_recording(read_recording(paths.results_dir() / "transfer_controls")).values()
+    trained = recorded_classifiers(read_recording(paths.results_dir() / "transfer_controls")).values()
     found = sorted((each.training.shape.get("family", "resnet"), each.training.seed) for each in trained)
     assert found == sorted((family, seed) for family in FAMILIES for seed in range(3))
     assert min(each.predictions.eval("label == predicted").mean() for each in trained) >= 0.85

@@ -250,6 +250,7 @@ def test_a_second_run_of_a_named_model_resumes_from_the_cache(tmp_path, monkeypa
         ({"masks": None}, "Nothing could be scored"),
         ({"methods": "salience"}, "Did you mean 'saliency'"),
         ({"methods": "grad_cam", "layer": "9"}, "Unknown layer"),
+        ({"methods": [("grad_cam", {"pool": 2})], "layer": "9"}, "Unknown layer"),
         ({"targets": "label"}, "Give --labels"),
         ({"mean": [0.5]}, "mean and the std together"),
     ],

@@ -146,6 +146,15 @@ class Unknown(nn.Module):
         return self.head((features * gate).mean((2, 3)))
 
 
+def test_a_second_file_of_one_name_is_not_answered_with_the_firsts_model(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "namesake.py").write_text("from torch.nn import Identity as build")
+    assert isinstance(network._built(str(tmp_path / "a/namesake.py"), "build"), nn.Identity)
+    with pytest.raises(xb.XaibookError, match="already called namesake"):
+        network._built(str(tmp_path / "b/namesake.py"), "build")
+
+
 def test_an_unknown_network_gets_the_last_features_that_its_answer_depends_on():
     module, images = Unknown().eval(), random_images()
     assert cam_readout(xb.load_model(module), images).name == "features"

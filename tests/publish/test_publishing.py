@@ -78,6 +78,15 @@ def test_a_public_build_shows_its_notebooks_only_the_data_that_may_be_published(
     assert (seen[0], len(seen[1])) == (["coco", "wm811k"], 6)
 
 
+def test_a_readers_files_beside_the_notebooks_do_not_reach_the_site(tmp_path, monkeypatch):
+    for folder in ("book", "data", "notebooks/audit"):
+        (tmp_path / "project" / folder).mkdir(parents=True)
+    (tmp_path / "project/notebooks/audit/report.html").touch()
+    monkeypatch.setattr(paths, "project_dir", lambda: tmp_path / "project")
+    site._copy_sources(tmp_path / "work")
+    assert list((tmp_path / "work/notebooks").iterdir()) == []
+
+
 def test_only_coco_photos_under_by_or_by_sa_with_a_known_source_have_a_credit():
     root, kinds = paths.data_dir() / "coco", ["by", "by-sa", "by-nc", "by-nd", "by-nc-sa", "by"]
     for folder in ("val2017", "annotations"):

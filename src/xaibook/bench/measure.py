@@ -43,7 +43,7 @@ def measure(name: str, count: int, device: str, size: int = 224) -> dict[str, An
     with torch.no_grad():
         targets = model(pixels).argmax(1)
     layer, ids = cam_readout(model, pixels).module, [photo.id for photo in photos]
-    inputs = Inputs(model.network, layer, (pixels - model.mean) / model.std, targets, ids)
+    inputs = Inputs(model.network, layer, model.normalised(pixels), targets, ids)
     with warnings.catch_warnings(action="ignore"):  # the peers warn of many things that are meant here
         _say("the peers at each batch size")
         sizes = _best_batch_sizes(inputs)

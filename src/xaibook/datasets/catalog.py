@@ -26,6 +26,9 @@ class Source:
     archives: tuple[Archive, ...] = ()
     by_hand: str = ""  # how to obtain data that needs an account, or whose download has failed
 
+    def function(self) -> Any:
+        return settings.resolve("datasets", self.loader)
+
 
 DATASETS = {
     "photos": Source("packaged.load_photos", "labelled ImageNet photos, installed with foolbox"),

@@ -33,7 +33,7 @@ def load(
 ) -> Dataset:
     path = _find(root)
     if path is None:
-        return Dataset("wm811k", [], dict[str, Sample]().__getitem__)
+        return Dataset.empty("wm811k")
     maps = _read(path, path.stat().st_mtime_ns)
     rows = np.arange(len(maps.ids))
     if split != "all":

@@ -19,7 +19,7 @@ from xaibook import paths, settings
 from xaibook.datasets.catalog import load_dataset, source
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, unknown
-from xaibook.experiments.studies import Outcome, Study
+from xaibook.experiments.studies import Find, Outcome, Study
 from xaibook.experiments.training import rounded_weights
 from xaibook.models.bcos import BcosNetwork
 from xaibook.models.bcos_zoo import PUBLISHED, load_bcos
@@ -28,7 +28,6 @@ from xaibook.models.loading import load_model
 from xaibook.models.model import Model
 from xaibook.seeding import derive_seed, global_seed
 
-Find = Callable[[Study], Outcome]  # from the cache in a run, and from the recording in a check
 BATCH = 16
 
 
@@ -66,7 +65,7 @@ class BcosStudy(Study):
             raise unknown("B-cos network", self.network, ["converted", *PUBLISHED])
 
     def photos(self, *, training: bool = False, size: int | None = None) -> Dataset:
-        options = settings.declared(settings.resolve("datasets", source(self.data).loader))
+        options = settings.declared(source(self.data).function())
         if "split" not in options:
             raise InputError(f"{self.data} has no training split. Use imagenette, cub, imagenet or planted.")
         split = "train" if training else "val" if self.data.startswith("imagenet") else "test"

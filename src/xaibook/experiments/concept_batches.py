@@ -11,13 +11,14 @@ from xaibook.datasets.sample import Dataset, Sample
 from xaibook.datasets.views import View, patches_of
 from xaibook.models.concept_heads import Targets
 from xaibook.models.concept_model import ConceptModel
+from xaibook.models.model import in_batches
 from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import fingerprint
 
 CHUNK = 50  # images whose tokens are cached together
 
 
-class Batch(NamedTuple):
+class ConceptBatch(NamedTuple):
     ids: list[str]
     images: Tensor
     tokens: Tensor
@@ -53,7 +54,7 @@ class Feed:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def batch(self, indices: Sequence[int], views: Sequence[View]) -> Batch:
+    def batch(self, indices: Sequence[int], views: Sequence[View]) -> ConceptBatch:
         samples = [view.of(self.samples[index]) for index, view in zip(indices, views, strict=True)]
         images = torch.stack([each.image for each in samples]).to(self.device)
         if all(view in self.cached for view in views):
@@ -66,7 +67,7 @@ class Feed:
         truth, rows = concept_targets(samples, self.vocabulary, self.model.grid)
         labels = torch.tensor([each.label for each in samples], device=self.device)
         placed = Targets(*(each.to(self.device) for each in truth))
-        return Batch([each.id for each in samples], images, tokens, labels, placed, rows)
+        return ConceptBatch([each.id for each in samples], images, tokens, labels, placed, rows)
 
     def _chunk(self, number: int, view: View) -> Tensor:
         if (number, view) not in self._tokens:
@@ -74,8 +75,10 @@ class Feed:
             images = torch.stack([view.of(each).image for each in samples])
             stored = Snapshots("tokens", self.weights, fingerprint(images))
             if (found := stored.latest()) is None:
-                with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                    parts = [self.model.tokens(each.to(self.device)).cpu() for each in images.split(10)]
-                stored.save(*(found := (0, {"tokens": torch.cat(parts)})))
+                with torch.autocast(self.device.type, enabled=False):
+                    tokens = in_batches(
+                        lambda part: self.model.tokens(part.to(self.device)).cpu(), images, 10
+                    )
+                stored.save(*(found := (0, {"tokens": tokens})))
             self._tokens[number, view] = found[1]["tokens"]
         return self._tokens[number, view]

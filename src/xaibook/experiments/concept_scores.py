@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xaibook.datasets.concepts import Vocabulary
 from xaibook.datasets.views import View
-from xaibook.experiments.concept_batches import Batch, Feed
+from xaibook.experiments.concept_batches import ConceptBatch, Feed
 from xaibook.metrics.concept_attention import concept_error, concept_rates, patch_rates, steadiness
 from xaibook.models.concept_heads import Reading, Targets
 from xaibook.seeding import derive_seed
@@ -51,7 +51,7 @@ def score_images(feed: Feed, viewed: int, seed: int, name: str = "plain") -> pd.
     return pd.concat(frames, ignore_index=True).sort_values("view", kind="stable", ignore_index=True)
 
 
-def _rows(view: str, batch: Batch, reading: Reading, extra: dict[str, Tensor]) -> pd.DataFrame:
+def _rows(view: str, batch: ConceptBatch, reading: Reading, extra: dict[str, Tensor]) -> pd.DataFrame:
     whole, patches = reading.image[:, None].cpu(), reading.patches.cpu()
     of_image, of_patches = batch.truth.image[:, None].cpu(), batch.truth.patches.cpu()
     found = extra | {"correct": reading.logits.argmax(1) == batch.labels}
@@ -64,7 +64,7 @@ def _rows(view: str, batch: Batch, reading: Reading, extra: dict[str, Tensor]) -
     return names.join(values.reindex(columns=MEASURES).round(4))
 
 
-def _told(batch: Batch, vocabulary: Vocabulary, share: float, seed: int) -> Targets:
+def _told(batch: ConceptBatch, vocabulary: Vocabulary, share: float, seed: int) -> Targets:
     """The truth of each row, or of each group of a bottleneck's concepts, with probability `share`.
 
     An image's draws are its own, and are the same at every share.

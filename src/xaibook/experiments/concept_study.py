@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -20,13 +20,14 @@ from xaibook.datasets.views import View
 from xaibook.errors import DataMissing, InputError
 from xaibook.experiments.concept_batches import Feed, concept_targets
 from xaibook.experiments.concept_scores import VIEWS, score_images
-from xaibook.experiments.studies import Outcome, Study
+from xaibook.experiments.studies import Find, Outcome, Study
 from xaibook.experiments.training import SPLITS, Training, rounded_weights, train
 from xaibook.models.concept_heads import BottleneckHead
 from xaibook.models.concept_model import ConceptModel, Head, load_backbone
 from xaibook.models.devices import fast_in_bf16
 from xaibook.models.fitting import Course, fit
-from xaibook.models.fusion import Form, parameter_count
+from xaibook.models.fusion import Form
+from xaibook.models.model import parameter_count
 from xaibook.models.pyramid import Source
 from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed, global_seed
@@ -115,7 +116,7 @@ class ConceptStudy(Study):
         return model.eval().requires_grad_(False)
 
     def recheck(
-        self, recorded: Callable[[Study], Outcome], photos: int, draws: random.Random, device: torch.device
+        self, recorded: Find, photos: int, draws: random.Random, device: torch.device
     ) -> dict[str, pd.DataFrame]:
         outcome = recorded(self)
         outcome.state()

@@ -19,9 +19,9 @@ from xaibook.concepts.crp import Crp
 from xaibook.concepts.traces import Fact
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import DataMissing, InputError
-from xaibook.experiments.bcos_study import Find, over
+from xaibook.experiments.bcos_study import over
 from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
-from xaibook.experiments.studies import Outcome
+from xaibook.experiments.studies import Find, Outcome
 from xaibook.metrics.consistency import (
     LEAST_IMAGES,
     c2_score,
@@ -218,7 +218,7 @@ class ConsistencyStudy(OnBackbone):
                 asked[name].append(concept)
         grids = {encoder: seen(list(asked)[:1]).shape[2:] for encoder, seen in features.items()}
         weights, described = dict[tuple[int, str, str], Tensor](), {}
-        for name, own in tqdm(asked.items(), desc=f"Tracing {self.source}", unit="photo", leave=False):
+        for name, own in tqdm(asked.items(), desc=f"Tracing {self.source}", unit="image", leave=False):
             sample = data.read(name)
             maps = concepts.maps(sample.image.to(device), own).cpu()
             both = torch.stack([maps, _top_pixels(maps, derive_seed(self.seed, name, "ties"))], 1)

@@ -10,9 +10,9 @@ from tqdm import tqdm
 from xaibook import settings
 from xaibook.concepts.importance import saliency, sobol
 from xaibook.datasets.sample import Dataset
-from xaibook.experiments.bcos_study import Find, drawn
+from xaibook.experiments.bcos_study import drawn
 from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
-from xaibook.experiments.studies import Outcome
+from xaibook.experiments.studies import Find, Outcome
 from xaibook.metrics.dictionaries import deletion_logits
 from xaibook.seeding import derive_seed, global_seed
 
@@ -32,7 +32,7 @@ class DeletionStudy(OnBackbone):
     kind = "concept_deletion"
     version = 1 + DictionaryStudy.version
     n: int
-    n_sobol: settings.Seed
+    n_sobol: settings.ZeroOrMore
     designs: int = 32
     steps: int = 20
 
@@ -55,7 +55,7 @@ class DeletionStudy(OnBackbone):
         always = torch.tensor(
             (find(self.trained()).tables["concepts"]["active"] == 1).tolist(), device=device
         )
-        for sample in tqdm(data, desc="Deleting concepts", unit="photo"):
+        for sample in tqdm(data, desc="Deleting concepts", unit="image"):
             codes = model.codes(sample.image[None].to(device))
             target, seed = int(model.logits(codes).argmax()), derive_seed(self.seed, sample.id, "deletion")
             shares, codes = model.contributions(codes, [target])[0], codes[0]

@@ -18,13 +18,12 @@ from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
 from xaibook.experiments.bcos_study import (
     BcosStudy,
-    Find,
     batches,
     drawn,
     over,
     round_and_save,
 )
-from xaibook.experiments.studies import Outcome, Study, make_study, perform
+from xaibook.experiments.studies import Find, Outcome, Study, make_study, perform
 from xaibook.metrics.dictionaries import fewest_holding, label_entropy, matched_cosines
 from xaibook.models.bcos import six_channels
 from xaibook.seeding import derive_seed, global_seed
@@ -33,7 +32,7 @@ TRACED = 100  # the first photos, whose strongest concept is also traced to its 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class DictionaryRecipe:
     """A study's `dictionary`.
 
     Attributes:
@@ -48,10 +47,10 @@ class Recipe:
 
     size: int
     k: int
-    steps: settings.Seed
+    steps: settings.ZeroOrMore
     batch: int = 512
     rate: float = 0.003
-    held_out: settings.Seed = settings.Seed(0)  # noqa: RUF009
+    held_out: settings.ZeroOrMore = settings.ZeroOrMore(0)  # noqa: RUF009
     start: settings.Seed = settings.Seed(0)  # noqa: RUF009
 
 
@@ -81,10 +80,10 @@ class OnBackbone(Study):
     def datasets(self) -> Sequence[Dataset]:
         return self.bcos().datasets()
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> DictionaryRecipe:
         if not {"size", "k", "steps"} <= set(self.dictionary or {}):
             raise InputError(f"The {self.kind} study needs a dictionary with a size, a k and steps.")
-        return Recipe(**settings.changed("dictionary", Recipe, self.dictionary or {}))
+        return DictionaryRecipe(**settings.changed("dictionary", DictionaryRecipe, self.dictionary or {}))
 
     def trained(self, dictionary: Mapping[str, Any] | None = None) -> "DictionaryStudy":
         return DictionaryStudy(

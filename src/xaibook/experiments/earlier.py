@@ -1,13 +1,12 @@
 """Recorded rows, offered to a run that extends them."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from xaibook.errors import XaibookError
 from xaibook.experiments.recording import Recording
-from xaibook.experiments.table import KEY, Row, decode_settings
+from xaibook.experiments.table import KEY, Row, decode_settings, options_text
 
 
 class Earlier:
@@ -41,9 +40,7 @@ def _keyed_rows(name: str, recording: Recording) -> Iterator[tuple[tuple[Any, ..
     manifest, samples = recording.manifest, recording.tables["samples"]
     contents = {(each.dataset, each.options, each.sample): each.fingerprint for each in samples.itertuples()}
     rows = recording.tables["scores"].query("status not in ['failed', 'unavailable']")
-    options = {
-        text: json.dumps(decode_settings(text, "data"), sort_keys=True) for text in set(rows["settings"])
-    }
+    options = {text: options_text(decode_settings(text, "data")) for text in set(rows["settings"])}
     origin = {"seconds": manifest["compute_seconds"] / max(len(rows), 1), "carried_from": name}
     for row in rows.to_dict("records"):
         content = contents[row["dataset"], options[row["settings"]], row["sample"]]

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import pandas as pd
-import torch
 from tqdm import tqdm
 
 from xaibook.errors import InputError, WeightsUnavailable, XaibookError
@@ -121,7 +120,7 @@ def compute(
             else:
                 # Hashing takes as long as a few passes, and nothing would read a bare module's hash.
                 weights = model.fingerprint() if subject.cached or cluster else ""
-                machine = cluster.hardware if cluster else hardware(model.place(torch.zeros(1)).device)
+                machine = cluster.hardware if cluster else hardware(model.device)
                 result.weight_fingerprints[subject.name] = weights
                 result.hardware.add(machine)
                 collector.store = RowCache(weights) if cache and subject.cached else None

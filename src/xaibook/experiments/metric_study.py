@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.sample import Dataset, Sample
-from xaibook.errors import XaibookError
+from xaibook.errors import DataMissing
 from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.studies import Outcome, Study
+from xaibook.experiments.studies import Find, Outcome, Study
 from xaibook.experiments.table import as_table
 from xaibook.experiments.training import Training, train
 from xaibook.explainers.damage import Damage, damaged
@@ -51,6 +51,7 @@ class MetricStudy(Study):
 
     def run(self, device: torch.device) -> Outcome:
         tested, taught = self.datasets()
+        weights: bytes | None
         if self.classifier is None:
             weights = safetensors.torch.save({"templates": fit_templates(taught)})
         else:
@@ -70,7 +71,7 @@ class MetricStudy(Study):
         return lambda _: model.eval()
 
     def recheck(
-        self, recorded: Callable[[Study], Outcome], photos: int, draws: random.Random, device: torch.device
+        self, recorded: Find, photos: int, draws: random.Random, device: torch.device
     ) -> dict[str, pd.DataFrame]:
         tested = self.datasets()[0]
         some = tested.only(draws.sample(tested.ids, min(photos, len(tested))))
@@ -113,8 +114,8 @@ def _metric(name: str, given: Mapping[str, Any]) -> Any:
     if name != "mprt":
         return name, given
     if find_spec("quantus") is None:
-        raise XaibookError("The metric mprt is Quantus's. Run: pip install quantus==0.6.0")
+        raise DataMissing("The metric mprt is Quantus's. Run: pip install quantus==0.6.0")
     import quantus
 
-    last_only = {"skip_layers": True, "return_last_correlation": True, "disable_warnings": True}
-    return name, quantus.MPRT(**last_only | dict(given))
+    last_only: dict[str, Any] = {"skip_layers": True, "return_last_correlation": True}
+    return name, quantus.MPRT(disable_warnings=True, **last_only | dict(given))

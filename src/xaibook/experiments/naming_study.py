@@ -11,9 +11,9 @@ from torch import Tensor
 
 from xaibook.concepts.naming import clip_describer, word_scores
 from xaibook.errors import InputError
-from xaibook.experiments.bcos_study import Find, drawn, over
+from xaibook.experiments.bcos_study import drawn, over
 from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
-from xaibook.experiments.studies import Outcome
+from xaibook.experiments.studies import Find, Outcome
 from xaibook.models.loading import load_model
 
 SHOWN = 5  # top photos of each concept

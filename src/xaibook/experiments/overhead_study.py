@@ -8,9 +8,9 @@ import pandas as pd
 import torch
 
 from xaibook.concepts.traces import Fact
-from xaibook.experiments.bcos_study import Find, batches
+from xaibook.experiments.bcos_study import batches
 from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
-from xaibook.experiments.studies import Outcome
+from xaibook.experiments.studies import Find, Outcome
 from xaibook.models.devices import synchronise
 
 
@@ -45,5 +45,4 @@ class OverheadStudy(OnBackbone):
         self, recorded: Find, photos: int, draws: random.Random, device: torch.device
     ) -> dict[str, pd.DataFrame]:
         """Nothing: a time belongs to its machine."""
-        self.datasets()  # so that their absence is reported like any other study's
         return {}

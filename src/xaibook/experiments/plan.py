@@ -173,7 +173,7 @@ def _steps(given: Any, make: Callable[..., Step], kind: str, ours: Mapping[str, 
 def _data(data: Any) -> tuple[str, Mapping[str, Any], Callable[[], Dataset]]:
     name, options = data if _is_pair(data) and isinstance(data[1], Mapping) else (data, {})
     if isinstance(name, str) and name in DATASETS:
-        options = settings.changed(name, settings.resolve("datasets", DATASETS[name].loader), options)
+        options = settings.changed(name, DATASETS[name].function(), options)
         return name, options, lambda: load_dataset(name, **options)
     if isinstance(name, str | os.PathLike):
         dataset = load_dataset(name, **options)

@@ -57,14 +57,14 @@ def check_replaceable(folder: Path) -> None:
         return
     ours = set()
     if (folder / MANIFEST).is_file():
-        manifest = _read_manifest(folder)
+        manifest = read_manifest(folder)
         ours = {MANIFEST, LEDGER, *manifest["files"], *(f"{name}.parquet" for name in manifest["tables"])}
     if not folder.is_dir() or {path.name for path in folder.iterdir()} - ours - {".DS_Store"}:
         raise InputError(f"{folder} holds other files than a run's results. Choose a new or empty folder.")
 
 
 def read_recording(folder: Path) -> Recording:
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     try:
         tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in manifest["tables"]}
         files = {name: (folder / name).read_bytes() for name in manifest["files"]}
@@ -78,10 +78,13 @@ def compute_minutes(manifest: Mapping[str, Any]) -> float:
     return (manifest["compute_seconds"] + manifest.get("training_seconds", 0)) / 60
 
 
+def paper_of(chapter: str) -> str:
+    return chapter.removesuffix("_controls")
+
+
 def paper_recordings(chapter: str) -> dict[str, Recording]:
     """Those of a paper's two chapters, which share some audits and studies."""
-    paper = chapter.removesuffix("_controls")
-    names = [name for name in recorded_chapters() if name.removesuffix("_controls") == paper]
+    names = [name for name in recorded_chapters() if paper_of(name) == paper_of(chapter)]
     return {name: read_recording(paths.results_dir() / name) for name in names}
 
 
@@ -89,7 +92,7 @@ def recorded_chapters() -> list[str]:
     return sorted(path.parent.name for path in paths.results_dir().glob(f"[!.]*/{MANIFEST}"))
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:

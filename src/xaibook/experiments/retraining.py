@@ -16,11 +16,10 @@ import pandas as pd
 from xaibook.datasets.catalog import load_dataset
 from xaibook.errors import DataMissing, WeightsUnavailable
 from xaibook.experiments.recording import Recording
-from xaibook.experiments.studies import Outcome, perform, recorded_outcomes
-from xaibook.experiments.training import Trained, from_recording, train
-from xaibook.experiments.verify import Findings
+from xaibook.experiments.studies import Outcome, perform, recorded_outcomes, short_id
+from xaibook.experiments.training import Trained, recorded_classifiers, train
+from xaibook.experiments.verify import Checks
 from xaibook.models.devices import choose_device
-from xaibook.seeding import fingerprint
 
 SPREADS = 3  # how many standard deviations a retrained score may lie from the seeds' mean
 Grades = Mapping[str, pd.Series]  # by measure, each test image's score from 0 to 1, indexed by its stratum
@@ -34,11 +33,11 @@ class _Design:
     again: Callable[[], Grades]
 
 
-def retrain(recording: Recording, findings: Findings, *, seed: int = 0, device: str = "auto") -> None:
-    """Train one random seed of each design from nothing, and add what that shows to `findings`."""
+def retrain(recording: Recording, checks: Checks, *, seed: int = 0, device: str = "auto") -> None:
+    """Train one random seed of each design from nothing, and add what that shows to `checks`."""
     designs = list(_designs(recording, random.Random(seed), device))
     if not designs:
-        findings.notes.append("Nothing was retrained, because this chapter trains nothing.")
+        checks.notes.append("Nothing was retrained, because this chapter trains nothing.")
         return
     minutes = sum(each.seconds for each in designs) / 60
     print(f"Retraining {len(designs)} models, which took {minutes:.0f} minutes to record.", file=sys.stderr)
@@ -47,11 +46,12 @@ def retrain(recording: Recording, findings: Findings, *, seed: int = 0, device: 
             try:
                 fresh = design.again()
             except (DataMissing, WeightsUnavailable) as error:
-                findings.notes.append(f"{design.label}: not retrained. {error}")
+                checks.notes.append(f"{design.label}: not retrained. {error}")
                 continue
+            checks.rows += max(map(len, fresh.values()))
             for measure, values in fresh.items():
                 agrees, text = compare(values, [each[measure] for each in design.seeds])
-                (findings.notes if agrees else findings.problems).append(f"{design.label}, {measure}: {text}")
+                (checks.notes if agrees else checks.problems).append(f"{design.label}, {measure}: {text}")
 
 
 def compare(fresh: pd.Series, seeds: Sequence[pd.Series]) -> tuple[bool, str]:
@@ -73,7 +73,7 @@ def compare(fresh: pd.Series, seeds: Sequence[pd.Series]) -> tuple[bool, str]:
 
 def _designs(recording: Recording, draws: random.Random, device: str) -> Iterator[_Design]:
     classifiers: dict[str, list[Trained]] = {}
-    for each in from_recording(recording).values():
+    for each in recorded_classifiers(recording).values():
         classifiers.setdefault(replace(each.training, seed=0).as_json(), []).append(each)
     for seeds in classifiers.values():
         one = draws.choice(seeds)
@@ -86,7 +86,7 @@ def _designs(recording: Recording, draws: random.Random, device: str) -> Iterato
             studies.setdefault(replace(outcome.study, seed=0).key(), []).append(outcome)
     for outcomes in studies.values():
         drawn = draws.choice(outcomes)
-        label = f"{drawn.study.kind} {fingerprint(drawn.study.key())[:8]}"
+        label = f"{drawn.study.kind} {short_id(drawn.study.key())}"
         again = partial(_study_again, drawn, device)
         yield _Design(label, [_pooled(each) for each in outcomes], drawn.facts["seconds"], again)
 

@@ -1,6 +1,5 @@
 """The two ways to answer a chapter's audits, trainings and studies: compute them, or replay them."""
 
-import json
 import time
 from functools import cached_property
 from typing import Any
@@ -14,8 +13,14 @@ from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.recording import Recording
 from xaibook.experiments.studies import Outcome, Study, outcomes_for_recording, perform, recorded_outcomes
-from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points
-from xaibook.experiments.training import Trained, Training, for_recording, from_recording, train
+from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points, options_text
+from xaibook.experiments.training import (
+    Trained,
+    Training,
+    classifiers_for_recording,
+    recorded_classifiers,
+    train,
+)
 from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.models.devices import choose_device
 from xaibook.seeding import fingerprint
@@ -26,10 +31,6 @@ _SAMPLE_COLUMNS = ["dataset", "options", "sample", "position", "available", "fin
 
 def _rounded(probability: float) -> float:
     return float(f"{probability:.4g}")
-
-
-def _options(plan: Plan) -> str:
-    return json.dumps(dict(plan.options), sort_keys=True)
 
 
 class LiveRun:
@@ -85,7 +86,7 @@ class LiveRun:
             self.with_curves.update(rows)
         self.weights |= result.weight_fingerprints
         for name, position in result.positions.items():
-            key = (plan.dataset, _options(plan), name)
+            key = (plan.dataset, options_text(plan.options), name)
             known = self.samples.get(key, {}).get("fingerprint", "")
             self.samples[key] = dict(zip(("dataset", "options", "sample"), key, strict=True)) | {
                 "position": position,
@@ -130,7 +131,7 @@ class LiveRun:
         points = curve_points(row for key, row in self.rows.items() if key in self.with_curves)
         if not points.empty:
             tables["curves"] = points.assign(probability=points["probability"].map(_rounded))
-        trainings, files = for_recording(self.classifiers.values(), self.kept)
+        trainings, files = classifiers_for_recording(self.classifiers.values(), self.kept)
         studies, weights = outcomes_for_recording(self.outcomes, self.kept)
         return tables | trainings | studies, files | weights
 
@@ -142,7 +143,7 @@ class Replay:
         self.recording, self.command = recording, command
         rows = recording.tables["scores"].to_dict("records")
         self.rows = {self._key(row): row for row in rows}
-        self.classifiers = from_recording(recording)
+        self.classifiers = recorded_classifiers(recording)
         self.outcomes = recorded_outcomes(recording)
 
     def study(self, study: Study, keep: bool) -> Outcome:
@@ -201,9 +202,11 @@ class Replay:
         if plan.ids is not None:
             return plan.ids
         samples = self.recording.tables["samples"]
-        samples = samples[(samples["dataset"] == plan.dataset) & (samples["options"] == _options(plan))]
+        samples = samples[
+            (samples["dataset"] == plan.dataset) & (samples["options"] == options_text(plan.options))
+        ]
         if samples.empty:
-            raise self._lacks(f"the data set {plan.dataset} with options {_options(plan)}")
+            raise self._lacks(f"the data set {plan.dataset} with options {options_text(plan.options)}")
         available = int(samples["available"].iloc[0])
         wanted = min(plan.n or available, available)
         first = samples[samples["position"] < wanted].sort_values("position")

@@ -23,6 +23,7 @@ from xaibook import paths, settings
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import WeightsUnavailable, XaibookError, unknown
 from xaibook.experiments.recording import Recording, read_recording
+from xaibook.experiments.table import options_text
 from xaibook.experiments.training import Trained
 from xaibook.models.devices import hardware
 from xaibook.seeding import fingerprint
@@ -68,6 +69,9 @@ class Outcome:
         return self.study.rebuilt(self)
 
 
+Find = Callable[["Study"], Outcome]  # from the cache in a run, and from the recording in a check
+
+
 @dataclass(frozen=True, kw_only=True)
 class Study(ABC):
     kind: ClassVar[str]
@@ -84,7 +88,7 @@ class Study(ABC):
 
     @abstractmethod
     def recheck(
-        self, recorded: Callable[["Study"], Outcome], photos: int, draws: random.Random, device: torch.device
+        self, recorded: Find, photos: int, draws: random.Random, device: torch.device
     ) -> dict[str, pd.DataFrame]:
         """Some of its rows, of about `photos` images, made afresh from `recorded` weights and with no cache.
 
@@ -107,12 +111,13 @@ class Study(ABC):
     def data_prints(self, known: dict[str, str] | None = None) -> dict[str, str]:
         """A fingerprint of each data set, by its name and options. `known` saves reading one twice."""
         known = {} if known is None else known
-        named = {
-            f"{each.name} {json.dumps(dict(each.options), sort_keys=True)} ({len(each)})": each
-            for each in self.datasets()
-        }
+        named = {f"{each.name} {options_text(each.options)} ({len(each)})": each for each in self.datasets()}
         known |= {name: each.fingerprint() for name, each in named.items() if name not in known}
         return {name: known[name] for name in named}
+
+
+def short_id(key: str) -> str:
+    return fingerprint(key)[:8]
 
 
 def make_study(kind: str, given: Mapping[str, Any]) -> Study:
@@ -159,7 +164,7 @@ def outcomes_for_recording(
     """The table `studies`, a table `<kind>_<name>` for each of theirs, and the weights of those in `kept`."""
     rows, files, parts = [], {}, dict[str, list[pd.DataFrame]]()
     for key, each in outcomes.items():
-        name, file = fingerprint(key)[:8], ""
+        name, file = short_id(key), ""
         if key in kept and each.weights is not None:
             file = f"{each.study.kind}-{name}.safetensors"
             files[file] = each.weights

@@ -11,6 +11,7 @@ from xaibook.errors import InputError
 # What identifies a row. Stored rows also have `version`: their method's and their metric's.
 KEY = ["dataset", "model", "seed", "method", "metric", "settings", "sample"]
 COLUMNS = [*KEY, "target", "value", "status", "detail"]
+DTYPES = {"seed": "int64", "target": "Int64", "value": "float64"}
 CURVE_COLUMNS = ["fractions", "curve"]
 
 Row = dict[str, Any]
@@ -18,7 +19,7 @@ Row = dict[str, Any]
 
 def as_table(rows: Iterable[Row], columns: Iterable[str] = COLUMNS) -> pd.DataFrame:
     table = pd.DataFrame(list(rows), columns=list(columns))
-    return table.astype({"seed": "int64", "target": "Int64", "value": "float64"})
+    return table.astype(DTYPES)
 
 
 def curve_points(rows: Iterable[Row]) -> pd.DataFrame:
@@ -44,6 +45,11 @@ def encode_settings(targets: str, precision: str, **groups: Mapping[str, Any]) -
         raise InputError(
             f"Settings in a table must be numbers, text or lists of them ({error}). Give a layer by its name."
         ) from error
+
+
+def options_text(options: Mapping[str, Any]) -> str:
+    """A data set's options, as the text that joins a recording's scores to its samples."""
+    return json.dumps(dict(options), sort_keys=True)
 
 
 def decode_settings(text: str, group: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from xaibook.experiments.recording import Recording
 from xaibook.models.classifying import predict, train_classifier
 from xaibook.models.devices import choose_device, hardware
 from xaibook.models.families import small
-from xaibook.models.model import Model
+from xaibook.models.model import Model, parameter_count
 from xaibook.models.networks import densenet, resnet_cbam, swin, vit
 from xaibook.models.shapley import ShapleyViT, fit_shapley
 from xaibook.models.snapshots import Snapshots
@@ -83,7 +83,7 @@ def make_training(
     )
     if family not in NETWORKS:
         raise unknown("network", family, NETWORKS)
-    loader = settings.resolve("datasets", source(dataset).loader)
+    loader = source(dataset).function()
     if "split" in options or "split_seed" not in settings.declared(loader):
         raise InputError(f"Training needs all three splits of a data set that has them, not {data!r}.")
     return Training(
@@ -136,7 +136,7 @@ class Trained:
         return model.eval()
 
 
-def from_recording(recording: Recording) -> dict[str, Trained]:
+def recorded_classifiers(recording: Recording) -> dict[str, Trained]:
     """The classifiers that a recorded run trained, by name."""
     if "trainings" not in recording.tables:
         return {}
@@ -152,10 +152,10 @@ def from_recording(recording: Recording) -> dict[str, Trained]:
     }
 
 
-def for_recording(
+def classifiers_for_recording(
     classifiers: Collection[Trained], kept: Collection[str]
 ) -> tuple[dict[str, pd.DataFrame], dict[str, bytes]]:
-    """The tables that `from_recording` reads, and the weights files of the classifiers named in `kept`."""
+    """The tables that `recorded_classifiers` reads, and the weights files of those named in `kept`."""
     rows, files = [], {}
     for each in classifiers:
         file = ""
@@ -218,7 +218,7 @@ def _run(
     predicted = predict(model, parts["test"]).argmax(1)
     facts = {
         "inputs": inputs,
-        "parameters": sum(weight.numel() for weight in network.parameters()),
+        "parameters": parameter_count(network),
         "counts": {
             name: torch.tensor(each).bincount(minlength=inputs[1]).tolist() for name, each in labels.items()
         },

@@ -16,13 +16,12 @@ from xaibook.errors import DataMissing, InputError, WeightsUnavailable, XaibookE
 from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.recording import Recording, paper_recordings
-from xaibook.experiments.studies import Outcome, recorded_outcomes
-from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings
-from xaibook.experiments.training import Trained, from_recording
+from xaibook.experiments.studies import Outcome, recorded_outcomes, short_id
+from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings, options_text
+from xaibook.experiments.training import Trained, recorded_classifiers
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import MACHINE_METRICS
 from xaibook.models.devices import choose_device
-from xaibook.seeding import fingerprint
 
 # On one score, or as a share of one above 1. Rounding can flip a ReLU that sits at zero, which moves a
 # gradient map far more than itself.
@@ -35,65 +34,68 @@ OTHER_COPY_FACTOR = 4  # a comparison of means needs more photos than one of row
 
 
 @dataclass
-class Findings:
+class Checks:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     rows: int = 0
 
 
-def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str = "auto") -> Findings:
+def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str = "auto") -> Checks:
     """Recompute every row of `photos` random photos for each model and data set, bypassing the cache."""
-    findings = Findings()
+    checks = Checks()
     for name in recording.altered():
-        findings.problems.append(f"{name} fails its checksum: it was altered after the run.")
-    draws, classifiers = random.Random(seed), from_recording(recording)
+        checks.problems.append(f"{name} fails its checksum: it was altered after the run.")
+    draws, classifiers = random.Random(seed), recorded_classifiers(recording)
     unkept = {name for name, each in classifiers.items() if not each.has_weights}
     if unkept:
-        findings.notes.append(
+        checks.notes.append(
             f"Not checked: {len(unkept)} of the {len(classifiers)} trained models (weights not kept)."
         )
-    for dataset, rows, prints in _datasets_on_hand(recording, findings):
+    for dataset, rows, prints in _datasets_on_hand(recording, checks):
         probe = draws.sample(sorted(prints), min(photos, len(prints)))
         same_copy = all(dataset.read(name).fingerprint() == prints[name] for name in probe)
         if not same_copy:
-            findings.notes.append(
-                f"{dataset.name}: this copy has another fingerprint, so means are compared."
-            )
+            checks.notes.append(f"{dataset.name}: this copy has another fingerprint, so means are compared.")
         count = photos if same_copy else photos * OTHER_COPY_FACTOR
         for model, group in _draw(rows[~rows["model"].isin(unkept)], count, draws):
-            pairs = _recompute(classifiers.get(model, model), dataset, group, device, recording, findings)
+            try:
+                pairs = _recompute(classifiers.get(model, model), dataset, group, device, recording, checks)
+            except WeightsUnavailable as error:
+                checks.notes.append(f"{dataset.name}, {model}: not checked. {error}")
+                continue
             exact = pairs["fingerprint"] == pairs["sample"].map(prints)
             label = f"{dataset.name}, {model}"
-            _compare_rows(label, pairs[exact], findings)
-            _compare_means(label, pairs[~exact | pairs["method"].isin(UNSTEADY)], findings)
-            findings.rows += len(pairs)
-    _recheck_studies(recording, photos, draws, device, findings)
-    if not findings.rows and not findings.problems:
-        raise DataMissing(" ".join(["Nothing could be recomputed.", *findings.notes]))
-    return findings
+            _compare_rows(label, pairs[exact], checks)
+            _compare_means(label, pairs[~exact | pairs["method"].isin(UNSTEADY)], checks)
+            checks.rows += len(pairs)
+    _recheck_studies(recording, photos, draws, device, checks)
+    if not checks.rows and not checks.problems:
+        raise DataMissing(" ".join(["Nothing could be recomputed.", *checks.notes]))
+    return checks
 
 
 def _recheck_studies(
-    recording: Recording, photos: int, draws: random.Random, device: str, findings: Findings
+    recording: Recording, photos: int, draws: random.Random, device: str, checks: Checks
 ) -> None:
     outcomes, known, unchecked = _with_shared_weights(recording), dict[str, str](), Counter[str]()
     for key, outcome in outcomes.items():
         study = outcome.study
-        label = f"{study.kind} {fingerprint(key)[:8]}"
+        label = f"{study.kind} {short_id(key)}"
         if key != study.key():
-            findings.problems.append(f"{label} was recorded by another version of its code.")
+            checks.problems.append(f"{label} was recorded by another version of its code.")
             continue
         try:
             fresh = study.recheck(lambda each: outcomes[each.key()], photos, draws, choose_device(device))
+            same_copy = study.data_prints(known) == outcome.facts["data"]
         except (DataMissing, WeightsUnavailable) as error:
             unchecked[str(error)] += 1
             continue
-        if not (same_copy := study.data_prints(known) == outcome.facts["data"]):
-            findings.notes.append(f"{label}: this copy has another fingerprint, so means are compared.")
+        if not same_copy:
+            checks.notes.append(f"{label}: this copy has another fingerprint, so means are compared.")
         for title, rows in fresh.items():
-            _compare_table(f"{label}, {title}", outcome.tables[title], rows, same_copy, findings)
+            _compare_table(f"{label}, {title}", outcome.tables[title], rows, same_copy, checks)
     for reason, count in unchecked.items():
-        findings.notes.append(f"Not checked: {count} of the {len(outcomes)} studies. {reason}")
+        checks.notes.append(f"Not checked: {count} of the {len(outcomes)} studies. {reason}")
 
 
 def _with_shared_weights(recording: Recording) -> dict[str, Outcome]:
@@ -108,13 +110,13 @@ def _with_shared_weights(recording: Recording) -> dict[str, Outcome]:
 
 
 def _compare_table(
-    label: str, recorded: pd.DataFrame, fresh: pd.DataFrame, same_copy: bool, findings: Findings
+    label: str, recorded: pd.DataFrame, fresh: pd.DataFrame, same_copy: bool, checks: Checks
 ) -> None:
     """Rows are matched by every column that holds no floats."""
     measures = list(fresh.select_dtypes("floating"))
     names = [column for column in fresh if column not in measures]
     pairs = fresh.merge(recorded, how="left", on=names, suffixes=("_now", ""), indicator=True)
-    findings.rows += len(pairs)
+    checks.rows += len(pairs)
     known = pairs["_merge"] == "both"
     then, now = pairs[measures], pairs[[f"{each}_now" for each in measures]].set_axis(measures, axis=1)
     gaps = (now - then) / then.abs().clip(lower=1)
@@ -122,11 +124,13 @@ def _compare_table(
         for measure, each in gaps[known].items():
             if (reach := _reach(each.dropna(), len(measures))) is not None:
                 text = f"{label}, {measure}: the mean differs by {each.mean():.3f}, n = {each.count()}."
-                (findings.problems if abs(each.mean()) - reach > MEAN_MARGIN else findings.notes).append(text)
+                (checks.problems if abs(each.mean()) - reach > MEAN_MARGIN else checks.notes).append(text)
+            elif each.count():
+                checks.notes.append(f"{label}, {measure}: n = {each.count()}. Too few to test.")
         return
     differs = (gaps.abs() > TOLERANCE) | (then.isna() != now.isna())
     wrong = ~known | differs.any(axis=1)
-    findings.notes.append(
+    checks.notes.append(
         f"{label}: {(~wrong).sum()} of {len(pairs)} rows agree; "
         f"the largest difference is {gaps.abs().max(axis=None):.1e}."
     )
@@ -137,7 +141,7 @@ def _compare_table(
             if differs.at[at, each]
         ]
         what = "; ".join(changes) if known[at] else "no such row was recorded"
-        findings.problems.append(f"{label}, {pairs.loc[at, names].to_dict()}: {what}.")
+        checks.problems.append(f"{label}, {pairs.loc[at, names].to_dict()}: {what}.")
 
 
 def _reach(gaps: pd.Series, means: int) -> float | None:
@@ -147,7 +151,7 @@ def _reach(gaps: pd.Series, means: int) -> float | None:
 
 
 def _datasets_on_hand(
-    recording: Recording, findings: Findings
+    recording: Recording, checks: Checks
 ) -> Iterator[tuple[Dataset, pd.DataFrame, dict[str, str]]]:
     if (scores := recording.tables["scores"]).empty:
         return
@@ -156,18 +160,18 @@ def _datasets_on_hand(
         ~scores["status"].isin(["unavailable", "failed"]) & ~scores["metric"].isin(MACHINE_METRICS)
     ]
     if (attacked := scores["metric"] == "under_attack").any():
-        findings.notes.append(f"Not checked: {attacked.sum():,} rows of attacks, which amplify rounding.")
+        checks.notes.append(f"Not checked: {attacked.sum():,} rows of attacks, which amplify rounding.")
         scores = scores[~attacked]
-    options = scores["settings"].map(lambda text: json.dumps(decode_settings(text, "data"), sort_keys=True))
+    options = scores["settings"].map(lambda text: options_text(decode_settings(text, "data")))
     for (name, text), samples in recording.tables["samples"].groupby(["dataset", "options"]):
         try:
             dataset = load_dataset(name, **json.loads(text))
         except (DataMissing, InputError) as error:
-            findings.notes.append(f"{name}: not checked. {error}")
+            checks.notes.append(f"{name}: not checked. {error}")
             continue
         on_hand = samples[samples["sample"].isin(dataset.ids)]
         if absent := len(samples) - len(on_hand):
-            findings.notes.append(
+            checks.notes.append(
                 f"{name}: {absent} of the {len(samples)} recorded images are not in this copy."
             )
         rows = scores[
@@ -192,7 +196,7 @@ def _recompute(
     rows: pd.DataFrame,
     device: str,
     recording: Recording,
-    findings: Findings,
+    checks: Checks,
 ) -> pd.DataFrame:
     """The recorded rows, with the fresh columns beside them as `value_now` and so on."""
 
@@ -210,9 +214,10 @@ def _recompute(
     ]
     result = compute(replace(plan, recipe=replace(plan.recipe, cells=cells)), device=device, cache=False)
     if model not in result.weight_fingerprints:
-        raise XaibookError(result.rows[0]["detail"])
+        first = result.rows[0]
+        raise (WeightsUnavailable if first["status"] == "unavailable" else XaibookError)(first["detail"])
     if result.weight_fingerprints[model] != recording.manifest["weights"].get(model):
-        findings.notes.append(
+        checks.notes.append(
             f"{model}: its fingerprint (weights and structure) differs from the recorded one."
         )
     fresh = as_table(result.rows, [*COLUMNS, "version"])
@@ -220,7 +225,7 @@ def _recompute(
     return pairs.assign(fingerprint=pairs["sample"].map(result.sample_fingerprints))
 
 
-def _compare_rows(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
+def _compare_rows(label: str, pairs: pd.DataFrame, checks: Checks) -> None:
     if pairs.empty:
         return
     gap = (pairs["value"] - pairs["value_now"]).abs() / pairs["value"].abs().clip(lower=1)
@@ -228,23 +233,21 @@ def _compare_rows(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
     wrong = (gap > TOLERANCE) | (pairs["value"].isna() != pairs["value_now"].isna())
     for column in ("status", "target", "version"):
         wrong |= pairs[column].astype(str).fillna("") != pairs[f"{column}_now"].astype(str).fillna("")
-    findings.notes.append(
+    checks.notes.append(
         f"{label}: {(~wrong).sum()} of {len(pairs)} rows agree; the largest difference is {gap.max():.1e}."
     )
     for row in pairs[wrong].itertuples():
-        findings.problems.append(
+        checks.problems.append(
             f"{label}, {row.method}, {row.metric} {row.settings}, sample {row.sample}: "
             f"recorded {row.value:.4f} ({row.status}, class {row.target}, version {row.version}), "
             f"now {row.value_now:.4f} ({row.status_now}, class {row.target_now}, version {row.version_now})."
         )
 
 
-def _compare_means(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
+def _compare_means(label: str, pairs: pd.DataFrame, checks: Checks) -> None:
     """A mean differs if its paired interval, corrected for the number of means, lies beyond the margin."""
     if (pairs["status_now"] == "failed").any():
-        findings.problems.append(
-            f"{label}: {pairs.loc[pairs['status_now'] == 'failed', 'detail_now'].iloc[0]}"
-        )
+        checks.problems.append(f"{label}: {pairs.loc[pairs['status_now'] == 'failed', 'detail_now'].iloc[0]}")
     cells = pairs.dropna(subset=["value", "value_now"]).groupby(["method", "metric", "settings"])
     for (method, metric, settings), cell in cells:
         gaps = cell["value_now"] - cell["value"]
@@ -254,6 +257,6 @@ def _compare_means(label: str, pairs: pd.DataFrame, findings: Findings) -> None:
         )
         reach = _reach(gaps, len(cells))
         if reach is not None and abs(gaps.mean()) - reach > MEAN_MARGIN:
-            findings.problems.append(text)
+            checks.problems.append(text)
         else:
-            findings.notes.append(text if reach is not None else f"{text} Too few to test.")
+            checks.notes.append(text if reach is not None else f"{text} Too few to test.")

@@ -11,13 +11,13 @@ from xaibook.concepts.traces import Fact
 from xaibook.models.model import in_batches
 
 
-def fewest_holding(values: Tensor, share: float = 0.8) -> Tensor:
-    """For each row, the fewest entries that hold `share` of its positive sum, or NaN if that is 0.
+def fewest_holding(values: Tensor) -> Tensor:
+    """For each row, the fewest entries that hold 80% of its positive sum, or NaN if that is 0.
 
     Of a map, this is its *spatial extent* in pixels.
     """
     running = values.flatten(1).double().cpu().clamp_min(0).sort(descending=True).values.cumsum(1)
-    counts = (running < share * running[:, -1:] * (1 - 1e-12)).sum(1) + 1
+    counts = (running < 0.8 * running[:, -1:] * (1 - 1e-12)).sum(1) + 1
     return torch.where(running[:, -1] > 0, counts.double(), torch.nan)
 
 

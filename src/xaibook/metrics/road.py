@@ -6,6 +6,7 @@ from pytorch_grad_cam.metrics.road import NoisyLinearImputer
 
 from xaibook.metrics.case import Case
 from xaibook.metrics.removal import Transform, units_of
+from xaibook.models.model import in_batches
 from xaibook.seeding import derive_seed, global_seed
 
 
@@ -22,8 +23,5 @@ def road(case: Case, *, steps: int = 4, noise: float = 0.01, transform: Transfor
     with global_seed(derive_seed(sample.seed, sample.ids[0], "road")):
         kept = [torch.from_numpy(~units.mask(ranked[:count])[0]) for count in counts]
         imputed = torch.stack([NoisyLinearImputer(noise)(image, each) for each in kept])
-    with torch.no_grad():
-        logits = torch.cat(
-            [sample.model(part.to(sample.images)) for part in imputed.split(sample.batch_size)]
-        )
+    logits = in_batches(sample.model, imputed.to(sample.images), sample.batch_size)
     return logits.cpu().double().softmax(1)[:, sample.targets[0]].mean().item()

@@ -111,9 +111,9 @@ def augmented(image: Tensor, boost: float = 1.0) -> Tensor:
 
 
 @torch.no_grad()
-def predict(network: nn.Module, data: Dataset, batch: int = 32) -> Tensor:
+def predict(network: nn.Module, data: Dataset) -> Tensor:
     """The logits of every sample, on the CPU."""
-    device = next(network.parameters()).device
+    device, batch = next(network.parameters()).device, 32
     parts = ([sample.image for sample in data[start : start + batch]] for start in range(0, len(data), batch))
     return torch.cat([network(_stacked(images, device)).float().cpu() for images in parts])
 

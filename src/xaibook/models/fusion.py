@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from xaibook.models.deformable import DeformableAttention
+from xaibook.models.model import parameter_count
 from xaibook.models.pyramid import Encoder, Noise
 
 Form = Literal["none", "paper", "code", "mlp", "self_attention", "scaled"]
@@ -141,7 +142,3 @@ def make_fusion(
     if form == "self_attention":
         return SelfAttentionFusion(parameter_count(fusion), width, heads, prefix, psi)
     return fusion
-
-
-def parameter_count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())

@@ -58,11 +58,19 @@ class Model(nn.Module):
         with torch.inference_mode(False):
             return images.detach().to(like, copy=True)
 
+    @property
+    def device(self) -> torch.device:
+        return self.place(torch.zeros(1)).device
+
     def fingerprint(self) -> str:
         """A hash of the structure, the weights and the normalisation."""
         # A function's repr holds its address, which differs between runs.
         structure = [line.split(" at 0x")[0] for line in repr(self.network).splitlines()]
         return fingerprint(structure, self.mean, self.std, *chain(*self.network.state_dict().items()))
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 @torch.no_grad()

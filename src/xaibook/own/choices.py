@@ -53,14 +53,15 @@ def choose_methods(
         return [*found, "rollout", "attn_lrp"]
 
     def is_cam(item: Any) -> bool:
-        return isinstance(item, str) and item in METHODS and METHODS[item].family == "CAM"
+        name, own = _parts(item)
+        return _is_ours(name, own) and name in METHODS and METHODS[name].family == "CAM"
 
     methods = _expanded(given, "method", defaults)
     if not notes and any(map(is_cam, methods)):
         has_cam_layer()
     # On a grey image, such as a wafer map, the image itself is often the best heatmap of all.
     controls = ["random", "centre", "edges", *["input"] * torch.equal(image.amin(0), image.amax(0))]
-    chosen = [(each, dict(cam)) if is_cam(each) else each for each in methods]
+    chosen = [(_name(each), {**cam, **_parts(each)[1]}) if is_cam(each) else each for each in methods]
     return chosen + [each for each in controls if each not in map(_name, chosen)], notes
 
 
@@ -75,11 +76,19 @@ def choose_metrics(given: Any, model: Model, side: int, *, annotated: bool) -> l
 
     metrics = _expanded(given, "metric", defaults)
     for item in list(metrics):
-        name, own = item if isinstance(item, tuple) and len(item) == 2 else (item, {})
-        ours = isinstance(name, str) and isinstance(own, Mapping)
-        if ours and "fill" in settings.declared(as_metric(name, own).function):
+        name, own = _parts(item)
+        if _is_ours(name, own) and "fill" in settings.declared(as_metric(name, own).function):
             metrics.append((name, {**own, "fill": "mean" if own.get("fill") == "blur" else "blur"}))
     return metrics
+
+
+def _parts(item: Any) -> tuple[Any, Any]:
+    return item if isinstance(item, tuple) and len(item) == 2 else (item, {})
+
+
+def _is_ours(name: Any, own: Any) -> bool:
+    """A name with its settings, and no function of the reader's."""
+    return isinstance(name, str) and isinstance(own, Mapping)
 
 
 def _name(item: Any) -> Any:

@@ -59,7 +59,10 @@ def _built(source: str, function: str) -> nn.Module:
     folder, name = (file.parent, file.stem) if source.endswith(".py") else (Path(), source)
     sys.path.insert(0, place := str(folder.resolve()))
     try:
-        found = getattr(importlib.import_module(name), function)
+        module = importlib.import_module(name)
+        if source.endswith(".py") and Path(module.__file__ or "").resolve() != file.resolve():
+            raise ImportError(f"another module is already called {name}, so rename the file")
+        found = getattr(module, function)
         network = found if isinstance(found, nn.Module) else found()
     except (Exception, SystemExit) as error:
         raise InputError(

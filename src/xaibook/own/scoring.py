@@ -17,7 +17,7 @@ from xaibook.errors import describe
 from xaibook.experiments.cache import RowCache
 from xaibook.experiments.collector import Collector
 from xaibook.experiments.plan import Plan
-from xaibook.experiments.table import COLUMNS, Row
+from xaibook.experiments.table import COLUMNS, DTYPES, Row
 from xaibook.experiments.worker import Worker
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.catalog import CONTROLS
@@ -43,7 +43,7 @@ class Scored:
     def table(self) -> pd.DataFrame:
         # As objects, the rows share their strings.
         table = pd.DataFrame(self.columns, dtype=object)
-        return table.astype({"seed": "int64", "target": "Int64", "value": "float64"})
+        return table.astype(DTYPES)
 
 
 class Scorer:
@@ -53,7 +53,7 @@ class Scorer:
         self.plan, self.model, (self.subject,) = plan, model, plan.subjects
         self.dataset = plan.load_data()
         self.worker = Worker(plan.recipe, model, batch_size)
-        self.machine = hardware(model.place(torch.zeros(1)).device)
+        self.machine = hardware(model.device)
         self.weights = model.fingerprint() if self.subject.cached else None
 
     def score_all(self, *, progress: bool) -> Scored:

@@ -11,7 +11,13 @@ from docutils.nodes import make_id
 
 from xaibook import paths
 from xaibook.errors import InputError
-from xaibook.experiments.recording import compute_minutes, read_recording, recorded_chapters
+from xaibook.experiments.recording import (
+    compute_minutes,
+    paper_of,
+    read_manifest,
+    read_recording,
+    recorded_chapters,
+)
 from xaibook.publish.notebooks import chapters
 from xaibook.report.claims import COLUMNS, NUMBERS, VERDICTS
 from xaibook.report.published import read_published
@@ -77,7 +83,7 @@ def substitutions(ledger: pd.DataFrame) -> dict[str, Any]:
     found: dict[str, Any] = {"verdict": {}, "measured": {}, "tally": {}}
     judged = {(row.paper, row.id): row for row in ledger.itertuples()}
     for name, links in _evidence().items():
-        paper = name.removesuffix("_controls")
+        paper = paper_of(name)
         for claim, address in links.items():
             row = judged.get((paper, claim))  # the quick profile has none
             chip = verdict_chip(row.verdict if row else _NO_VERDICT, address)
@@ -86,7 +92,7 @@ def substitutions(ledger: pd.DataFrame) -> dict[str, Any]:
         rows = ledger[ledger["paper"] == paper]
         counts = escape(tally(rows)) if len(rows) else "This run gives no verdicts"
         found["tally"][paper] = f'<a href="ledger.html?paper={quote(paper)}">{counts}</a>'
-    manifests = {name: read_recording(paths.results_dir() / name).manifest for name in recorded_chapters()}
+    manifests = {name: read_manifest(paths.results_dir() / name) for name in recorded_chapters()}
     return found | {"minutes": {name: f"{compute_minutes(each):.0f}" for name, each in manifests.items()}}
 
 

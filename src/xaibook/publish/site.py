@@ -56,7 +56,7 @@ def build_site(profile: str, out: Path, *, public: bool = False) -> Path:
         (work / "speed.html").write_text(speed_html(speed), "utf-8")
         print("Binding the book", file=sys.stderr)
         built = _bind(book)
-        shutil.copytree(work / "notebooks", built / "notebooks", ignore=shutil.ignore_patterns("*.toml"))
+        shutil.copytree(work / "notebooks", built / "notebooks")
         _install(built, out)
     return out / "index.html"
 
@@ -96,11 +96,12 @@ def _run_chapter(name: str, profile: str, work: Path, environment: dict[str, str
 
 def _copy_sources(work: Path) -> Path:
     clutter = shutil.ignore_patterns("_build", ".*", "results")
-    for folder in ("book", "notebooks", "data"):
+    for folder in ("book", "data"):
         shutil.copytree(
             paths.project_dir() / folder, work / folder, ignore=clutter, copy_function=shutil.copyfile
         )
         (work / folder).chmod(0o700)  # an installed copy may be read-only
+    (work / "notebooks").mkdir()  # not copied, since a reader's own files gather in it
     return work / "book"
 
 

@@ -12,7 +12,7 @@ from xaibook.report.charts import interval_plot
 from xaibook.report.display import Shown
 from xaibook.report.findings import LEAST_IMAGES, LIKENESS, Findings, Measure, is_win, listing
 from xaibook.report.gallery import gallery
-from xaibook.report.names import method_title
+from xaibook.report.names import marked_title, method_title
 from xaibook.report.statistics import Estimate, rounded
 from xaibook.report.tables import table
 
@@ -96,10 +96,6 @@ def _finding(findings: Findings) -> list[Shown]:
     ]
 
 
-def _name(method: str) -> str:
-    return method_title(method) + " (control)" * (method in CONTROLS)
-
-
 def _against_controls(findings: Findings) -> list[Shown]:
     shown = []
     marks = [
@@ -128,7 +124,7 @@ def _scores(findings: Findings, measure: Measure) -> Shown:
     for name in dict.fromkeys([*scores.ranking(model), *scores.methods]):
         found = findings.leads.get((measure, name))
         verdict = [found, _beats(found) if found and found.n else None]
-        rows.append([_name(name), scores.mean(model, name), *verdict * judged])
+        rows.append([marked_title(name), scores.mean(model, name), *verdict * judged])
     header = ["Map", "Score", *["Lead", "Beats the controls"] * judged]
     caption = f"{_MEANINGS.get(scores.metric, '')} {scores.entry.better.capitalize()} is better.".strip()
     return Shown(f"<h3>{escape(measure.title)}</h3>{table(rows, header, caption).html}", caption)
@@ -149,7 +145,7 @@ def _fills(findings: Findings) -> list[Shown]:
         for scores in measure.by_fill.values():
             ranking = scores.ranking(scores.backbones[0])
             won = [name for name in findings.methods if is_win(findings.over_controls(scores, name))]
-            columns.append([f"{_name(n)}: {x.brief()}{' ✓' * (n in won)}" for n, x in ranking.items()])
+            columns.append([f"{marked_title(n)}: {x.brief()}{' ✓' * (n in won)}" for n, x in ranking.items()])
         ticked = any("✓" in cell for column in columns for cell in column)
         shown.append(
             table(

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from xaibook.errors import InputError
+from xaibook.experiments.recording import paper_of
 from xaibook.report.published import read_published
 from xaibook.report.statistics import Estimate, rounded
 
@@ -37,7 +38,7 @@ def judge(
     for claim in claims.itertuples():
         found = evidence[claim.id]
         row = {
-            "paper": paper.removesuffix("_controls"),
+            "paper": paper_of(paper),
             "id": claim.id,
             "claim": claim.claim,
             "published": claim.published,

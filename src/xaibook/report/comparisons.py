@@ -13,6 +13,7 @@ from xaibook.report.statistics import Estimate, extreme, mean_interval, rate_int
 from xaibook.report.tables import table
 
 RESAMPLES = 2000
+LEAST_RESAMPLED = 10  # fewer samples get no bootstrap interval
 
 
 def resamples(count: int) -> np.ndarray:
@@ -48,7 +49,7 @@ def bootstrap(values: Any, statistic: Callable[[np.ndarray], Any]) -> Estimate:
     given = np.asarray(values, dtype=float)
     kept = given[~np.isnan(given)]
     found = Estimate(n=len(kept), not_ok=len(given) - len(kept))
-    if len(kept) >= 10:
+    if len(kept) >= LEAST_RESAMPLED:
         low, high = np.quantile(statistic(kept[resamples(len(kept))]), [0.025, 0.975])
         found = found._replace(low=float(low), high=float(high))
     return found._replace(mean=float(statistic(kept))) if len(kept) else found
@@ -100,7 +101,7 @@ def cohens_d(first: Any, second: Any, level: float = 0.95) -> Estimate:
             return (both[0].mean(1) - both[1].mean(1)) / np.sqrt(both.var(2, ddof=1).mean(0))
 
     found = Estimate(float(effect(np.arange(count)[None])[0]), n=count, not_ok=len(whole) - count)
-    if count < 10:
+    if count < LEAST_RESAMPLED:
         return found
     resampled = effect(resamples(count))
     low, high = np.quantile(resampled, [(1 - level) / 2, (1 + level) / 2])

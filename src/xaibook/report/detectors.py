@@ -8,7 +8,7 @@ import pandas as pd
 
 from xaibook.errors import InputError
 from xaibook.experiments.table import decode_settings
-from xaibook.report.comparisons import resamples
+from xaibook.report.comparisons import LEAST_RESAMPLED, resamples
 from xaibook.report.statistics import Estimate
 
 Measure = Literal["auroc", "aupr"]
@@ -97,7 +97,7 @@ def _bootstrap(statistic: Callable[[np.ndarray], Any], *given: Any) -> list[Esti
         return [Estimate(not_ok=len(whole))]
     found = np.atleast_1d(statistic(values))
     ends = np.full((2, len(found)), np.nan)
-    if count >= 10:
+    if count >= LEAST_RESAMPLED:
         resampled = [np.atleast_1d(statistic(values[..., rows])) for rows in resamples(count)]
         ends = np.quantile(resampled, [0.025, 0.975], 0)
     rows = np.vstack([found, ends]).T.tolist()

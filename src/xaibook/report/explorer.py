@@ -13,7 +13,7 @@ from PIL import Image
 from xaibook.errors import InputError
 from xaibook.explainers.catalog import CONTROLS
 from xaibook.report.display import Shown, data_address, figure
-from xaibook.report.names import method_colour, method_title
+from xaibook.report.names import marked_title, method_colour
 
 MOST_STEPS = 255  # a pixel's step is stored in one byte
 
@@ -51,7 +51,7 @@ def deletion_explorer(
         ],
     }
     choices = {
-        "method": [method_title(name) + " (control)" * (name in CONTROLS) for name in ranks],
+        "method": list(map(marked_title, ranks)),
         "fill": [name.capitalize() for name in fills],
     }
     options = {key: "".join(f"<option>{escape(x)}</option>" for x in each) for key, each in choices.items()}

@@ -116,3 +116,7 @@ def method_title(name: str) -> str:
 
 def method_colour(name: str) -> str:
     return CONTROL_GREY if name in CONTROLS else _COLOURS.get(name, "#222222")
+
+
+def marked_title(method: str) -> str:
+    return method_title(method) + " (control)" * (method in CONTROLS)

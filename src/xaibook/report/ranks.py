@@ -13,7 +13,7 @@ from scipy import stats
 
 from xaibook.errors import InputError
 from xaibook.report.charts import panel_tag
-from xaibook.report.comparisons import RESAMPLES, p_text
+from xaibook.report.comparisons import LEAST_RESAMPLED, RESAMPLES, p_text
 from xaibook.report.display import Shown, figure, wrapping_row
 from xaibook.report.names import method_colour, method_title
 from xaibook.report.statistics import Estimate
@@ -95,7 +95,7 @@ def rank_agreement(pairs: Pairs, less: Pairs = ()) -> Estimate:
         return np.mean([(found[id(first)] * found[id(second)]).sum(1) for first, second in chosen], 0)
 
     taus = tau(pairs) - (tau(less) if less else 0)
-    low, high = np.quantile(taus[1:], [0.025, 0.975]) if count >= 10 else (math.nan, math.nan)
+    low, high = np.quantile(taus[1:], [0.025, 0.975]) if count >= LEAST_RESAMPLED else (math.nan, math.nan)
     return Estimate(float(taus[0]), float(low), float(high), count)
 
 
