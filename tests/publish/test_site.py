@@ -269,10 +269,11 @@ def test_the_primers_figure_follows_the_reader(page):
         }""")
 
     figure.locator("select[name=method]").select_option("Grad-CAM")
-    for step in (0, 3, 10):
+    figure.locator("select[name=fill]").select_option("Black")
+    for step in (0, 7, 20):
         figure.locator("input").fill(str(step))
-        expect(figure.locator("output")).to_contain_text(f"With {10 * step}% removed")
-        assert black_share() == pytest.approx(step / 10, abs=0.02)
+        expect(figure.locator("output")).to_contain_text(f"With {5 * step}% removed")
+        assert black_share() == pytest.approx(step / 20, abs=0.02)
     figure.locator("select[name=fill]").select_option("Blur")
     assert black_share() < 0.01
     text = page.locator("article").text_content()

@@ -26,8 +26,8 @@ _FAMILY_MARKERS = {"CAM": "o", "attention": "^", "perturbation": "D", "gradient"
 
 def panel_tag(panel: Figure, alt: str, widest: int = 440) -> str:
     panel.savefig(encoded := io.BytesIO(), format="png", dpi=180, metadata={"Software": None})
-    basis = 300 if widest > 300 else 150
-    style = f"flex:1 1 {basis}px;min-width:0;max-width:min(100%,{widest}px);align-self:start"
+    basis = "300px" if widest > 300 else "min(45%,200px)"
+    style = f"flex:1 1 {basis};min-width:0;max-width:min(100%,{widest}px);align-self:start"
     return image_tag(encoded.getvalue(), "png", alt, style)
 
 
