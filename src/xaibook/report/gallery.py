@@ -64,5 +64,5 @@ def _tile(colours: np.ndarray, mask: Any, label: str, alt: str) -> str:
     encoded = io.BytesIO()
     Image.fromarray((colours.clip(0, 1) * 255).round().astype(np.uint8)).save(encoded, "JPEG", quality=88)
     picture = image_tag(encoded.getvalue(), "jpeg", alt, "width:100%;display:block;margin:0")
-    style = "width:108px;text-align:center"
+    style = "width:104px;text-align:center"
     return f'<div class="xb-tile" style="{style}">{picture}<small>{escape(label)}</small></div>'
