@@ -211,6 +211,7 @@ def test_a_changed_default_needs_a_new_version():
         ("deletion", 1): {"steps": 20, "order": "most_first", "remainder": "spread"} | removal,
         ("insertion", 1): {"steps": 20, "remainder": "spread"} | removal,
         ("lif_mif", 1): {"steps": 20} | removal,
+        ("road", 1): {"steps": 4, "noise": 0.01, "transform": "signed"},
         ("faithfulness_correlation", 1): {"runs": 20, "subset": None} | removal,
         ("faithfulness_estimate", 1): {"steps": 28} | removal,
         ("max_sensitivity", 1): {"samples": 3, "radius": 0.2, "transform": "signed"},
