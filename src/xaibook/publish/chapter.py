@@ -133,10 +133,11 @@ class Chapter:
         if self.mode != "replay":
             return f"The rows were computed by `{self.command()}` ({where}).{carried}"
         commit = manifest["commit"] or "unknown"
-        minutes = compute_minutes(manifest)
+        minutes = round(compute_minutes(manifest))
+        took = f"{minutes} minutes" if minutes > 1 else "about a minute"
         return (
             f"The rows are replayed from `{manifest['command']}` at commit `{commit[:7]}`, and took "
-            f"{minutes:.0f} minutes to compute ({where}).{carried} Every statistic here is worked out afresh."
+            f"{took} to compute ({where}).{carried} Every statistic here is worked out afresh."
         )
 
     def conclude(

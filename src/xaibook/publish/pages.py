@@ -10,6 +10,8 @@ from nbformat.v4 import new_markdown_cell
 
 from xaibook.publish.colab import colab_address
 
+_HIDDEN = ("hide-input", "hide-cell")
+
 
 def as_page(notebook: Any, name: str, repository: dict[str, str]) -> Any:
     title, *cells = [
@@ -48,7 +50,8 @@ def _folded(cells: list[Any]) -> list[Any]:
     """Put hidden code that shows nothing behind the same toggle as the hidden code after it."""
     result: list[Any] = []
     for cell in cells:
-        if result and _has(cell, "hide-input") and _has(result[-1], "hide-input") and not result[-1].outputs:
+        alike = result and any(_has(cell, tag) and _has(result[-1], tag) for tag in _HIDDEN)
+        if alike and not result[-1].outputs:
             cell.source = f"{result.pop().source}\n\n\n{cell.source}"
         result.append(cell)
     return result
