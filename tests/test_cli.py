@@ -102,7 +102,7 @@ def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
         slow = "method in ['occlusion', 'rise', 'lime'] or metric == 'faithfulness_estimate'"
         recording.tables["scores"] = recording.tables["scores"].query(f"not ({slow})")
         monkeypatch.setattr(type(recording), "altered", lambda _: [])
-    found = verify(recording, photos={"primer": 12, "ascent": 10, "fact": 10, "metrics": 1}.get(paper, 2))
+    found = verify(recording, photos={"primer": 12, "ascent": 21, "fact": 10, "metrics": 1}.get(paper, 2))
     assert found.problems == []
     assert found.rows > 100
 
