@@ -288,4 +288,6 @@ def test_the_metrics_trial_draws_every_metric_and_ends_with_its_guide(page):
     page.goto("metrics.html", wait_until="networkidle")
     assert page.locator("#which-metrics-notice-the-damage img").count() == 12
     assert page.locator("#which-metric-when .xb-table").first.locator("tbody tr").count() == 12
-    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
+    outputs = page.locator(".cell_output").all_text_contents()  # the code itself names nan
+    assert outputs
+    assert not re.search(r"\bnan\b|Warning", " ".join(outputs))
