@@ -260,3 +260,24 @@ def test_bad_input_names_its_cause_and_writes_nothing(tmp_path, change, message)
     with pytest.raises(xb.XaibookError, match=message):
         xb.audit_report(red_detector(), **given | change)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_examples_show_the_same_maps_whether_kept_or_made_again(tmp_path, monkeypatch):
+    files = make_files(tmp_path, numbered(4)) | CHEAP | {"methods": ["saliency", "smoothgrad"]}
+    xb.audit_report(red_detector(), **files, out=tmp_path / "kept")
+    monkeypatch.setattr("xaibook.own.scoring._KEPT_IMAGES", 0)
+    xb.audit_report(red_detector(), **files, out=tmp_path / "again")
+    kept, again = (Page(tmp_path / name / "report.html").attributes for name in ("kept", "again"))
+    assert sum(name == "alt" and value.startswith("SmoothGrad map") for name, value in kept) == 4
+    assert kept == again
+
+
+@pytest.mark.parametrize(
+    ("metrics", "twice"), [(None, {"deletion"}), (["default", "insertion"], {"deletion", "insertion"})]
+)
+def test_deletion_and_each_named_curve_get_a_second_fill(tmp_path, metrics, twice):
+    files = make_files(tmp_path, numbered(1)) | CHEAP | {"metrics": metrics}
+    counts = (
+        xb.audit_report(red_detector(), **files).table.query("method == 'random'")["metric"].value_counts()
+    )
+    assert set(counts.index[counts == 2]) == twice

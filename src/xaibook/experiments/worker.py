@@ -94,7 +94,7 @@ class Worker:
             for method in methods
         }  # fmt: skip
         together = [each for each in methods if not each.costly and all(wanted[id(each)])]
-        maps = {id(method): self._maps(method, batch) for method in together}
+        maps = {id(method): self.maps(method, batch) for method in together}
         for index, job in enumerate(jobs):
             target = batch.targets[index]
             case = self._case(job.sample, batch.single(index), target)
@@ -108,7 +108,7 @@ class Worker:
                     found = (
                         maps[id(method)][index]
                         if id(method) in maps
-                        else self._maps(method, case.sample, timed=timed)[0]
+                        else self.maps(method, case.sample, timed=timed)[0]
                     )
                     for cell in cells:
                         yield from self._settle(job, [cell], target, self._score(cell, case, found))
@@ -141,7 +141,7 @@ class Worker:
         outcomes = {key: metric.unannotated(case) for key, metric in metrics.items()}
         return {index: found for index in job.cells if (found := outcomes[id(cells[index].metric)])}
 
-    def _maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Outcome]:
+    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Outcome]:
         """An error in a batch of several goes up, since one sample must not take its mates with it."""
 
         def make() -> Tensor:

@@ -41,8 +41,8 @@ def choose_methods(
         stride = -(-side // 5)
         found: list[Any] = [
             "saliency",
-            ("integrated_gradients", {"steps": 8}),
-            ("smoothgrad", {"samples": 5, "absolute": True}),
+            ("integrated_gradients", {"steps": 6}),
+            ("smoothgrad", {"samples": 4, "absolute": True}),
             ("occlusion", {"window": 2 * stride, "stride": stride}),
         ]
         found += ["grad_cam"] if has_cam_layer() else []
@@ -66,16 +66,17 @@ def choose_methods(
 
 
 def choose_metrics(given: Any, model: Model, side: int, *, annotated: bool) -> list[Any]:
-    """The metrics, and again under another fill each of ours that removes pixels."""
+    """The metrics, with deletion and each named one of ours that removes pixels again under another fill."""
+    curve: dict[str, Any] = {"steps": 4, "unit": max(1, side // _PATCHES)}
+    curve |= {} if model.mean.any() else {"fill": "black"}  # the same fill, under its plain name
+    insertion = ("insertion", curve)  # curves take half of the time, so one of them stands for both
 
     def defaults() -> list[Any]:
-        curve: dict[str, Any] = {"steps": 4, "unit": max(1, side // _PATCHES)}
-        curve |= {} if model.mean.any() else {"fill": "black"}  # the same fill, under its plain name
         located = ["pointing_game", "ebpg"] if annotated else []
-        return [("insertion", curve), ("deletion", curve), *located, "randomisation"]
+        return [insertion, ("deletion", curve), *located, "randomisation"]
 
     metrics = _expanded(given, "metric", defaults)
-    for item in list(metrics):
+    for item in [each for each in metrics if each is not insertion]:
         name, own = _parts(item)
         if _is_ours(name, own) and "fill" in settings.declared(as_metric(name, own).function):
             metrics.append((name, {**own, "fill": "mean" if own.get("fill") == "blur" else "blur"}))

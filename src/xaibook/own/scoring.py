@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,17 +17,20 @@ from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import describe
 from xaibook.experiments.cache import RowCache
 from xaibook.experiments.collector import Collector
-from xaibook.experiments.plan import Plan
+from xaibook.experiments.plan import Plan, Recipe
 from xaibook.experiments.table import COLUMNS, DTYPES, Row
 from xaibook.experiments.worker import Worker
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.catalog import CONTROLS
+from xaibook.explainers.method import Method
+from xaibook.metrics.case import Outcome
 from xaibook.models.devices import hardware
 from xaibook.models.engine import make_engine
 from xaibook.models.model import Model
 from xaibook.seeding import fingerprint
 
 _LONG_RUN = 1800  # seconds
+_KEPT_IMAGES = 25  # in a longer audit, making the examples' maps again is a small share of the time
 
 
 @dataclass
@@ -46,13 +50,28 @@ class Scored:
         return table.astype(DTYPES)
 
 
+class _KeepingWorker(Worker):
+    """Keeps the maps of the first images, by image, class and method, for the report's examples."""
+
+    def __init__(self, recipe: Recipe, model: Model, batch_size: int) -> None:
+        super().__init__(recipe, model, batch_size)
+        self.kept: dict[tuple[str, int], dict[str, Tensor]] = {}
+
+    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Outcome]:
+        made = super().maps(method, batch, timed=timed)
+        for key, found in zip(zip(batch.ids, batch.targets, strict=True), made, strict=True):
+            if isinstance(found, Tensor) and (key in self.kept or len(self.kept) < _KEPT_IMAGES):
+                self.kept.setdefault(key, {})[method.name] = found
+        return made
+
+
 class Scorer:
     """Follows a plan with one borrowed model. Draws are seeded by an image's pixels, not its name."""
 
     def __init__(self, plan: Plan, model: Model, batch_size: int) -> None:
         self.plan, self.model, (self.subject,) = plan, model, plan.subjects
         self.dataset = plan.load_data()
-        self.worker = Worker(plan.recipe, model, batch_size)
+        self.worker = _KeepingWorker(plan.recipe, model, batch_size)
         self.machine = hardware(model.device)
         self.weights = model.fingerprint() if self.subject.cached else None
 
@@ -83,11 +102,11 @@ class Scorer:
         images, ids = self.model.place(sample.image[None]), [fingerprint(sample.image)]
         self.worker.engine = self.worker.engine or make_engine(self.model, images)
         batch = Batch(self.worker.engine, images, [[target]], ids, self.plan.recipe.seed, self.worker.limit)
-        found = {}
+        found, kept = {}, self.worker.kept.get((ids[0], target), {})
         for name, method in {cell.method.name: cell.method for cell in self.plan.recipe.cells}.items():
             if name not in CONTROLS:
                 with suppress(Exception):  # its rows say why
-                    found[name] = method(batch)[0]
+                    found[name] = kept[name] if name in kept else method(batch)[0]
         return found
 
     def _read(self, name: str, found: Scored) -> Sample | None:
