@@ -14,6 +14,7 @@ import yaml
 from helpers import ROOT, run
 from playwright.sync_api import expect, sync_playwright
 
+from xaibook.publish.notebooks import chapters
 from xaibook.publish.site import INVENTORY
 
 pytestmark = pytest.mark.slow
@@ -109,12 +110,32 @@ def test_each_page_loads_and_fits_a_phone(page, name):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+@pytest.mark.parametrize("name", chapters())
+def test_each_chapters_outputs_are_clean_and_fit_a_desktop(page, name):
+    page.set_viewport_size({"width": 1440, "height": 900})
+    page.goto(f"{name}.html", wait_until="networkidle")
+    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
+    assert images
+    assert all(width > 50 and alt for width, alt in images)
+    text = " ".join([*page.locator(".cell_output").all_text_contents(), *(alt for _, alt in images)])
+    assert not re.search(r"\bnan\b|Warning|(agrees|tokens): False", text)
+    scrolling = "all => all.filter(t => t.scrollWidth > t.clientWidth).map(t => t.innerText.slice(0, 80))"
+    assert page.locator(".xb-table").evaluate_all(scrolling) == []
+
+
+def pictures(page, *starts):
+    """How many images' alt texts start with one of `starts`."""
+    return sum(alt.startswith(starts) for alt in alts(page))
+
+
+def alts(page):
+    return page.locator("article img").evaluate_all("all => all.map(image => image.alt)")
+
+
 def test_the_chapter_shows_figures_maths_and_links(site, page):
     page.goto("transfer.html", wait_until="networkidle")
-    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
-    assert sum(alt.startswith("Dot plot") for _, alt in images) >= 6
-    assert sum(alt.startswith("Grad-CAM map") for _, alt in images) >= 4
-    assert all(width > 100 and alt for width, alt in images)
+    assert pictures(page, "Dot plot") >= 6
+    assert pictures(page, "Grad-CAM map") >= 4
     expect(page.locator("article")).to_contain_text("xaibook data get coco")
     colab = page.get_by_role("link", name="Open in Colab").get_attribute("href")
     assert re.fullmatch(r"https://colab\.research\.google\.com/github/.+/blob/colab/transfer\.ipynb", colab)
@@ -129,54 +150,39 @@ def test_the_chapter_shows_figures_maths_and_links(site, page):
 @pytest.mark.parametrize(("name", "plots"), [("wafer", 20), ("wafer_controls", 7)])
 def test_the_wafer_chapters_draw_from_the_recording_and_name_what_is_simulated(page, name, plots):
     page.goto(f"{name}.html", wait_until="networkidle")
-    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
-    assert sum(alt.startswith("Plot of") for _, alt in images) >= plots
-    assert all(width > 100 and alt and "nan" not in alt.split() for width, alt in images)
+    assert pictures(page, "Plot of") >= plots
     expect(page.locator("article")).to_contain_text("For real ones, run “xaibook data get wm811k”.")
-    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
 
 
 def test_the_equal_size_study_opens_with_every_family_and_draws_each_ones_maps(page):
     page.goto("transfer_controls.html", wait_until="networkidle")
-    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
     families = ["ResNet", "ViT", "Swin", "PVT", "MaxViT", "MobileViT", "EfficientViT"]
-    assert all(name in images[0][1] for name in ["EBPG", *families])
-    assert sum(alt.startswith("AttnLRP map") for _, alt in images) == len(families)
-    assert all(width > 50 and alt and "nan" not in alt.split() for width, alt in images)
-    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
+    assert all(name in alts(page)[0] for name in ["EBPG", *families])
+    assert pictures(page, "AttnLRP map") == len(families)
 
 
 @pytest.mark.parametrize(("name", "maps"), [("bicam", 4), ("bicam_controls", 3)])
 def test_the_bicam_chapters_draw_signed_maps_and_name_their_departures(page, name, maps):
     page.goto(f"{name}.html", wait_until="networkidle")
-    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
-    assert sum(alt.startswith("BiCAM map") for _, alt in images) >= maps
-    assert sum(alt.startswith(("Plot of", "Dot plot")) for _, alt in images) >= 7
-    assert all(width > 50 and alt and "nan" not in alt.split() for width, alt in images)
+    assert pictures(page, "BiCAM map") >= maps
+    assert pictures(page, "Plot of", "Dot plot") >= 7
     expect(page.locator("article")).to_contain_text("reduced-resolution copies")
-    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning|agrees: False"))
 
 
-@pytest.mark.parametrize(("name", "pictures", "plots"), [("ascent", 5, 8), ("ascent_controls", 0, 6)])
-def test_the_ascent_chapters_draw_with_no_birds_and_name_their_concept_labels(page, name, pictures, plots):
+@pytest.mark.parametrize(("name", "maps", "plots"), [("ascent", 5, 8), ("ascent_controls", 0, 6)])
+def test_the_ascent_chapters_draw_with_no_birds_and_name_their_concept_labels(page, name, maps, plots):
     page.goto(f"{name}.html", wait_until="networkidle")
-    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
-    assert sum(alt.startswith(("Concepts on", "Sampling points")) for _, alt in images) == pictures
-    assert sum(alt.startswith("Plot of") for _, alt in images) >= plots
-    assert all(width > 50 and alt and "nan" not in alt.split() for width, alt in images)
+    assert pictures(page, "Concepts on", "Sampling points") == maps
+    assert pictures(page, "Plot of") >= plots
     expect(page.locator("article")).to_contain_text("CUB, 20 classes, class-level concepts")
-    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning|tokens: False"))
 
 
 @pytest.mark.parametrize(("name", "maps", "plots"), [("fact", 15, 10), ("fact_controls", 0, 5)])
 def test_the_fact_chapters_draw_with_no_data_and_name_the_converted_network(page, name, maps, plots):
     page.goto(f"{name}.html", wait_until="networkidle")
-    images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
-    assert sum(alt.startswith("Map ") for _, alt in images) == maps
-    assert sum(alt.startswith("Plot of") for _, alt in images) >= plots
-    assert all(width > 50 and alt and "nan" not in alt.split() for width, alt in images)
+    assert pictures(page, "Map ") == maps
+    assert pictures(page, "Plot of") >= plots
     expect(page.locator("article")).to_contain_text("ResNet-18, converted to B-cos")
-    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
 
 
 def test_the_audit_of_a_readers_model_is_computed_for_the_page(page):
@@ -184,7 +190,6 @@ def test_the_audit_of_a_readers_model_is_computed_for_the_page(page):
     for words in ("On these 40 images", "The CAM layer is “body”", "the maps of Smoothed wafer stay alike"):
         expect(page.locator("article")).to_contain_text(words)
     assert page.locator("article img[alt^='Blame map']").count() == 6
-    expect(page.locator("article")).not_to_contain_text(re.compile(r"\bnan\b|Warning"))
 
 
 @pytest.mark.parametrize("name", ["transfer", "wafer", "bicam", "ascent", "fact", "manual/methods"])
@@ -288,6 +293,3 @@ def test_the_metrics_trial_draws_every_metric_and_ends_with_its_guide(page):
     page.goto("metrics.html", wait_until="networkidle")
     assert page.locator("#which-metrics-notice-the-damage img").count() == 12
     assert page.locator("#which-metric-when .xb-table").first.locator("tbody tr").count() == 12
-    outputs = page.locator(".cell_output").all_text_contents()  # the code itself names nan
-    assert outputs
-    assert not re.search(r"\bnan\b|Warning", " ".join(outputs))

@@ -53,3 +53,10 @@ def test_an_unscored_image_is_counted_and_equal_models_differ_by_nothing():
     values[0, 1] = np.nan
     assert report.seed_estimate(values) == (0, 0, 0, 3, 1)
     assert report.seed_estimate(np.full((4, 3), np.nan)).n == 0
+
+
+def test_bounds_cut_the_interval_and_leave_the_mean():
+    hits = np.array([[100.0, 100], [100, 100], [0, 100]])
+    free = report.seed_estimate(hits)
+    assert free.low < 0 < 100 < free.high
+    assert report.seed_estimate(hits, bounds=(0, 100)) == free._replace(low=0, high=100)

@@ -101,3 +101,10 @@ def test_names_stay_text():
     ):
         assert "<script>" not in shown._repr_html_()
         assert "&lt;script&gt;" in shown._repr_html_()
+
+
+@pytest.mark.parametrize("signs", [[1], [-1], [1, -1], []])
+def test_a_gallerys_key_names_only_the_colours_that_it_uses(signs):
+    maps = {f"map{sign}": sign * np.eye(4) for sign in signs}
+    html = report.gallery([("a", np.zeros((3, 4, 4)), None, maps)]).html
+    assert ("yellow" in html, "blue" in html) == (1 in signs, -1 in signs)

@@ -15,8 +15,8 @@ from xaibook.report.names import method_title
 
 _SIDE = 256
 _OUTLINE = (0.0, 0.85, 0.45)
-_KEY = "Each heatmap has its own scale, from black (0) to pale yellow at its 99.5th percentile."
-_SIGNED_KEY = " A signed one runs from blue (against the class) through white (0) to red (for it)."
+_PLAIN = "from black (0) to pale yellow"
+_SIGNED = "from blue (against the class) through white (0) to red (for it)"
 
 
 def gallery(
@@ -27,7 +27,7 @@ def gallery(
     The image is (C, H, W) in [0, 1] and each map (H, W). The mask, drawn as a green outline, may be None.
     `noun` labels the image. In place of a map, a picture of (3, H, W) is shown as it is.
     """
-    strips, signed, heatmaps = [], False, False
+    strips, scales = [], set()
     for heading, image, mask, maps in rows:
         photo = np.asarray(image, dtype=float).transpose(1, 2, 0)
         tiles = [_tile(np.broadcast_to(photo, (*photo.shape[:2], 3)), mask, noun, f"{noun}: {heading}")]
@@ -36,15 +36,19 @@ def gallery(
             if values.ndim == 3:
                 tiles.append(_tile(values.transpose(1, 2, 0), mask, title, f"{title}: {heading}"))
                 continue
-            heatmaps = True
             empty = not np.isfinite(values).all() or values.min() == values.max()
-            signed = signed or values.min() < 0
+            scales.add(_SIGNED if values.min() < 0 else _PLAIN)
             label = f"{title} (degenerate)" if empty else title
             tiles.append(_tile(_coloured(np.nan_to_num(values)), mask, label, f"{label} map: {heading}"))
         strips.append(f'<p class="xb-heading">{escape(heading)}</p>{wrapping_row(tiles)}')
-    return figure(
-        "".join(strips), f"{caption} {_KEY if heatmaps else ''}{_SIGNED_KEY if signed else ''}".strip()
-    )
+    return figure("".join(strips), f"{caption} {_key(scales)}".strip())
+
+
+def _key(scales: set[str]) -> str:
+    if not scales:
+        return ""
+    colours = f"{_PLAIN} or, if it is signed, {_SIGNED}" if len(scales) > 1 else min(scales)
+    return f"Each heatmap has its own scale, {colours}, cut at its 99.5th percentile."
 
 
 def _coloured(values: np.ndarray) -> np.ndarray:

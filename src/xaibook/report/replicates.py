@@ -36,14 +36,17 @@ def by_seed(runs: Iterable["Outcome"], measure: str, view: str = "plain") -> pd.
     return pd.DataFrame(columns)
 
 
-def seed_estimate(values: Any, level: float = 0.95) -> Estimate:
+def seed_estimate(
+    values: Any, level: float = 0.95, bounds: tuple[float, float] = (-math.inf, math.inf)
+) -> Estimate:
     """The mean of a table of images by seeds, with an interval for new images and a new training.
 
-    With one seed, it speaks of new images alone.
+    The interval is cut at `bounds`. With one seed, it speaks of new images alone.
     """
     mean, error, freedom, count = _moments(values)
     reach = float(stats.t.ppf((1 + level) / 2, freedom)) * error
-    return Estimate(mean, mean - reach, mean + reach, count, len(values) - count)
+    low, high = np.clip([mean - reach, mean + reach], *bounds).tolist()
+    return Estimate(mean, low, high, count, len(values) - count)
 
 
 def detectable_gap(gaps: Any) -> float:
