@@ -273,11 +273,11 @@ def test_the_examples_show_the_same_maps_whether_kept_or_made_again(tmp_path, mo
 
 
 @pytest.mark.parametrize(
-    ("metrics", "twice"), [(None, {"deletion"}), (["default", "insertion"], {"deletion", "insertion"})]
+    ("metrics", "size", "fills"), [(None, 128, 2), (None, 130, 1), (["default", "deletion"], 130, 2)]
 )
-def test_deletion_and_each_named_curve_get_a_second_fill(tmp_path, metrics, twice):
-    files = make_files(tmp_path, numbered(1)) | CHEAP | {"metrics": metrics}
-    counts = (
-        xb.audit_report(red_detector(), **files).table.query("method == 'random'")["metric"].value_counts()
-    )
-    assert set(counts.index[counts == 2]) == twice
+def test_on_large_images_deletion_gets_a_second_fill_only_by_name(tmp_path, metrics, size, fills):
+    files = make_files(tmp_path, numbered(1)) | CHEAP | {"metrics": metrics, "size": size}
+    found = xb.audit_report(red_detector(), **files)
+    counts = found.table.query("method == 'random'")["metric"].value_counts()
+    assert (counts["insertion"], counts["deletion"]) == (2, fills)
+    assert ("deletion had one fill" in found.sections["A change of fill"].html) == (fills == 1)

@@ -16,6 +16,7 @@ from xaibook.models.model import Model
 
 DEFAULT = "default"
 _PATCHES = 14  # a side. Single pixels would let speckle, which no model has seen, decide the curves.
+_SMALL = 128  # pixels a side. Above it, the default deletion gets one fill: curves take half of the time.
 
 
 def choose_methods(
@@ -66,17 +67,17 @@ def choose_methods(
 
 
 def choose_metrics(given: Any, model: Model, side: int, *, annotated: bool) -> list[Any]:
-    """The metrics, with deletion and each named one of ours that removes pixels again under another fill."""
+    """The metrics, and again under another fill those of ours that remove pixels."""
     curve: dict[str, Any] = {"steps": 4, "unit": max(1, side // _PATCHES)}
     curve |= {} if model.mean.any() else {"fill": "black"}  # the same fill, under its plain name
-    insertion = ("insertion", curve)  # curves take half of the time, so one of them stands for both
+    deletion = ("deletion", curve)
 
     def defaults() -> list[Any]:
         located = ["pointing_game", "ebpg"] if annotated else []
-        return [insertion, ("deletion", curve), *located, "randomisation"]
+        return [("insertion", curve), deletion, *located, "randomisation"]
 
     metrics = _expanded(given, "metric", defaults)
-    for item in [each for each in metrics if each is not insertion]:
+    for item in [each for each in metrics if each is not deletion or side <= _SMALL]:
         name, own = _parts(item)
         if _is_ours(name, own) and "fill" in settings.declared(as_metric(name, own).function):
             metrics.append((name, {**own, "fill": "mean" if own.get("fill") == "blur" else "blur"}))

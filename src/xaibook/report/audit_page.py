@@ -154,6 +154,11 @@ def _fills(findings: Findings) -> list[Shown]:
                 findings.fill_check(measure) + " A tick marks a method that beats the controls." * ticked,
             )
         )
+    for measure in findings.judged:
+        if measure.scores.metric == "deletion" and measure not in measures:
+            shown.append(
+                _text("To save time, deletion had one fill. For two, add --metric default --metric deletion.")
+            )
     return shown
 
 
