@@ -178,6 +178,21 @@ def test_a_method_that_amplifies_rounding_is_held_to_its_mean(recorded, tmp_path
     assert (verify(resealed(recorded[2], tmp_path, shift)).problems == []) == passes
 
 
+@pytest.mark.parametrize(
+    ("method", "shift", "passes"),
+    [("saliency", 0.1, True), ("saliency", 0.2, False), ("random", 0.01, False)],
+)
+def test_faithfulness_estimate_has_a_wider_tolerance_but_for_controls(
+    recorded, tmp_path, method, shift, passes
+):
+    run = LiveRun("cpu", 4)
+    run.table(make_plan(**recorded[0] | {"methods": method, "metrics": "faithfulness_estimate", "n": 2}))
+    tables = run.contents()[0]
+    tables["scores"]["value"] += shift
+    Recording(run.manifest(), tables, []).write(tmp_path / "results")
+    assert (verify(read_recording(tmp_path / "results")).problems == []) == passes
+
+
 def test_verify_does_not_pass_without_data(recorded, tmp_path):
     shutil.rmtree(tmp_path / "data")
     with pytest.raises(xb.XaibookError, match=r"Nothing could be recomputed.*xaibook data get imagenet"):

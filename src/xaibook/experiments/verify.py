@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
@@ -19,13 +20,16 @@ from xaibook.experiments.recording import Recording, paper_recordings
 from xaibook.experiments.studies import Outcome, recorded_outcomes, short_id
 from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings, options_text
 from xaibook.experiments.training import Trained, recorded_classifiers
-from xaibook.explainers.catalog import METHODS
+from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.metrics.catalog import MACHINE_METRICS
 from xaibook.models.devices import choose_device
 
 # On one score, or as a share of one above 1. Rounding can flip a ReLU that sits at zero, which moves a
 # gradient map far more than itself.
 TOLERANCE = 5e-3
+# Faithfulness Estimate removes each group of ranks alone, so pixels that swap ranks change its inputs.
+# A control's ranks do not move, and its rows still hold the metric to the usual tolerance.
+ESTIMATE_TOLERANCE = 0.15
 # Its rules divide by sums near zero, which amplifies rounding. So its values are compared as means.
 UNSTEADY = ["chefer_lrp"]
 MEAN_MARGIN = 0.05  # on a mean, for those and for another copy of the photos
@@ -230,7 +234,9 @@ def _compare_rows(label: str, pairs: pd.DataFrame, checks: Checks) -> None:
         return
     gap = (pairs["value"] - pairs["value_now"]).abs() / pairs["value"].abs().clip(lower=1)
     gap = gap.mask(pairs["method"].isin(UNSTEADY), 0)
-    wrong = (gap > TOLERANCE) | (pairs["value"].isna() != pairs["value_now"].isna())
+    regrouped = (pairs["metric"] == "faithfulness_estimate") & ~pairs["method"].isin(CONTROLS)
+    wrong = gap > np.where(regrouped, ESTIMATE_TOLERANCE, TOLERANCE)
+    wrong |= pairs["value"].isna() != pairs["value_now"].isna()
     for column in ("status", "target", "version"):
         wrong |= pairs[column].astype(str).fillna("") != pairs[f"{column}_now"].astype(str).fillna("")
     checks.notes.append(
