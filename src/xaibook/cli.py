@@ -55,6 +55,7 @@ def audit(
     batch_size: Annotated[int, typer.Option(min=1, help="Raise it on a GPU.")] = 4,
 ) -> None:
     """Find out which explanation methods beat the controls on your model and your images."""
+    means, stds = _numbers("--mean", mean), _numbers("--std", std)  # before the slow import
     from xaibook.own.run import audit_report
 
     found = audit_report(
@@ -70,8 +71,8 @@ def audit(
         targets=target,
         n=images,
         size=size,
-        mean=_numbers("--mean", mean),
-        std=_numbers("--std", std),
+        mean=means,
+        std=stds,
         layer=layer,
         layout=layout,
         seed=seed,

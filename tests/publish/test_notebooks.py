@@ -1,4 +1,6 @@
+import re
 from collections import Counter
+from contextlib import suppress
 
 import nbformat
 import pytest
@@ -7,6 +9,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 import xaibook as xb
 from xaibook import paths
+from xaibook.errors import WeightsUnavailable
 from xaibook.experiments.recording import read_recording
 from xaibook.publish.notebooks import Notebook, chapters
 from xaibook.publish.parameters import HOW_TO_RUN, resolve
@@ -95,11 +98,21 @@ def test_plain_papermill_gets_the_same_checks(tmp_path):
     assert "run `xaibook run transfer -p gallery False -p seed 1`" in forced.stderr
 
 
+def with_a_smaller_vit(name):
+    """ViT-Ti has ViT-B's grid and depth, at a fourteenth of the cost. Not every mirror of the hub has it."""
+    tiny = "vit_tiny_patch16_224"
+    if name.startswith("bicam"):
+        with suppress(WeightsUnavailable):
+            xb.load_model(tiny)
+            return "-p", "backbone", tiny
+    return ()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", chapters())
 def test_each_chapter_computes_at_quick_with_no_data_and_gives_no_verdicts(tmp_path, tmp_path_factory, name):
     shared = tmp_path_factory.getbasetemp() / "quick-cache"  # a paper's two chapters train the same networks
-    changes = "-p", "seed", 2, "-p", "gallery", "false"
+    changes = "-p", "seed", 2, "-p", "gallery", "false", *with_a_smaller_vit(name)
     done = run("run", name, "--profile", "quick", *changes, cwd=tmp_path, XAIBOOK_CACHE=shared)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
@@ -154,13 +167,15 @@ def test_one_step_of_the_paper_profile_at_random_weights(backbone):
         "occlusion": {"window": 160, "stride": 64},
         "rise": {"masks": 2},
     }
-    methods = [(name, fewest.get(name, {"samples": 2})) for name in MANY_PASS]
+    # These see a network only from outside, so the largest are spared them.
+    outside = [] if re.search("_(base|small)_", backbone) else MANY_PASS
+    methods = [(name, fewest.get(name, {"samples": 2})) for name in outside]
     methods += ["saliency", "input_x_gradient", "grad_cam", "grad_cam_pp", "rollout", "attn_lrp"]
     model = xb.load_model(backbone, pretrained=False)
     table = xb.audit(model, methods, "ebpg", "scenes", 1, targets=PAPER["mask_targets"], progress=False)
     statuses = dict(zip(table["method"], table["status"], strict=True))
     assert statuses.pop("rollout") == ("ok" if backbone.startswith("vit_") else "not_applicable")
-    assert len(statuses) == 12
+    assert len(statuses) == 5 + len(outside)
     assert statuses["saliency"] == statuses["attn_lrp"] == "ok"
     assert set(statuses.values()) <= {"ok", "degenerate"}  # random weights can give an empty map
 

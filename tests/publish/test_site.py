@@ -20,6 +20,7 @@ from xaibook.publish.site import INVENTORY
 pytestmark = pytest.mark.slow
 CONTENTS = yaml.safe_load((ROOT / "book/_toc.yml").read_text())
 PAGES = ["index", *(chapter["file"] for part in CONTENTS["parts"] for chapter in part["chapters"])]
+MATHEMATICAL = ["transfer", "wafer", "bicam", "ascent", "fact", "manual/methods"]
 
 
 @pytest.fixture(scope="module")
@@ -94,10 +95,24 @@ def test_no_page_names_a_path_of_the_machine(site):
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_each_page_loads_and_fits_a_phone(page, name):
+def test_each_page_is_typeset_and_clean_and_fits_a_phone_and_a_desktop(page, name):
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto(f"{name}.html", wait_until="networkidle")
     expect(page.locator("article h1")).to_be_visible()
+    check_maths(page, least=6 if name in MATHEMATICAL else 0)
+    check_phone(page)
+    if name in chapters():
+        check_outputs(page)
+
+
+def check_maths(page, least):
+    count = page.locator("article .math").count()
+    assert count >= least
+    expect(page.locator("article .math mjx-container")).to_have_count(count)
+    assert page.locator("mjx-merror").count() == 0
+
+
+def check_phone(page):
     # An element may be wider than the screen only inside something that scrolls.
     overflowing = page.evaluate("""() => [...document.querySelectorAll('article *')].filter(element => {
         if (element.getBoundingClientRect().right <= innerWidth + 1) return false;
@@ -110,10 +125,8 @@ def test_each_page_loads_and_fits_a_phone(page, name):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-@pytest.mark.parametrize("name", chapters())
-def test_each_chapters_outputs_are_clean_and_fit_a_desktop(page, name):
+def check_outputs(page):
     page.set_viewport_size({"width": 1440, "height": 900})
-    page.goto(f"{name}.html", wait_until="networkidle")
     images = page.locator("article img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
     assert images
     assert all(width > 50 and alt for width, alt in images)
@@ -190,14 +203,6 @@ def test_the_audit_of_a_readers_model_is_computed_for_the_page(page):
     for words in ("On these 40 images", "The CAM layer is “body”", "the maps of Smoothed wafer stay alike"):
         expect(page.locator("article")).to_contain_text(words)
     assert page.locator("article img[alt^='Blame map']").count() == 6
-
-
-@pytest.mark.parametrize("name", ["transfer", "wafer", "bicam", "ascent", "fact", "manual/methods"])
-def test_maths_is_typeset(page, name):
-    page.goto(f"{name}.html", wait_until="networkidle")
-    expect(page.locator("mjx-container").first).to_be_visible()
-    assert page.locator("article .math").count() == page.locator("mjx-container").count() > 5
-    assert page.locator("mjx-merror").count() == 0
 
 
 def test_dark_mode_keeps_tables_legible_and_heatmaps_true(page):

@@ -15,6 +15,7 @@ _BACKBONES = {
     "vit_base_patch16_224.orig_in21k_ft_in1k": "ViT-B/16",
     "google/vit-base-patch16-224": "ViT-B/16",
     "vit_large_patch16_224": "ViT-L/16",
+    "vit_tiny_patch16_224": "ViT-Ti/16",
     "small_vit": "small ViT",
     "facebook/dinov2-small": "DINOv2-S",
     "bcos_resnet18": "B-cos ResNet-18",
