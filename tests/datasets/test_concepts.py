@@ -90,6 +90,13 @@ def test_cub_falls_back_on_its_classes_and_prefers_the_official_file(cub):
     assert official.vocabulary.per_image
     assert (present(official, "11"), present(official, "12")) == ([], ["wing_color::brown"])
     assert official.fingerprint() != data.fingerprint()
+    asked = xb.load_dataset("cub", root=cub, attributes="per_class")
+    assert (asked.vocabulary.per_image, asked.fingerprint()) == (False, data.fingerprint())
+
+
+def test_cub_never_gives_class_attributes_for_per_image_ones(cub):
+    with pytest.raises(xb.XaibookError, match="image_attribute_labels"):
+        xb.load_dataset("cub", root=cub, attributes="per_image")
 
 
 def test_targets_put_a_concept_at_each_of_its_visible_parts(cub):

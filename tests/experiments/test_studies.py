@@ -92,6 +92,18 @@ def test_verify_recomputes_kept_studies_and_finds_a_wrong_row(tmp_path, monkeypa
     assert "another version" in verify(recording, device="cpu").problems[0]
 
 
+def test_a_recorded_study_answers_only_for_the_labels_that_it_read():
+    replay = Replay(read_recording(paths.results_dir() / "ascent_controls"), "the command")
+    left_open = next(each.study for each in replay.outcomes.values() if each.study.data == "cub")
+
+    def asking_for(attributes):
+        return replace(left_open, options=left_open.options | {"attributes": attributes})
+
+    assert replay.study(asking_for("per_class"), False) is replay.study(left_open, False)
+    with pytest.raises(xb.XaibookError, match="lack the study"):
+        replay.study(asking_for("per_image"), False)
+
+
 def test_verify_fails_if_it_can_check_no_study(tmp_path):
     _, recording = recorded(tmp_path / "run", digit_study())
     with pytest.raises(DataMissing, match="weights were not kept"):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from xaibook.datasets.splits import Split
 from xaibook.errors import DataMissing, InputError
 
 PARTS, ALL_ATTRIBUTES = 15, 312
-PRESENT = 50  # the share of a class, in percent, from which the fallback counts an attribute as present
+PRESENT = 50  # the share of a class, in percent, from which an attribute counts as the class's
 # The attributes that ConceptTransformer keeps (Rigotti et al., 2022), by their official ids.
 ATTRIBUTES = (
     2, 5, 7, 8, 11, 15, 16, 21, 22, 24, 25, 26, 30, 31, 36, 37, 39, 41, 45, 46, 51, 52, 54, 55, 57, 58, 60,
@@ -39,8 +40,12 @@ def load(
     split: Split = "all",
     crop: bool = False,
     classes: Sequence[int] | None = None,
+    attributes: Literal["available", "per_image", "per_class"] = "available",
 ) -> Dataset:
-    """Labels count the classes from 0, in the order of their official ids. "val" is from official "train"."""
+    """Labels count the classes from 0, in the order of their official ids. "val" is from official "train".
+
+    The "available" attributes are the per-image ones if this copy has them, and otherwise the class's.
+    """
     if (folder := first_holding(root, (".", "CUB_200_2011"), "images.txt")) is None:
         return Dataset.empty("cub")
     files = dict(read_rows(folder / "images.txt", [str, str]))
@@ -57,7 +62,9 @@ def load(
         part_of[name] = "test" if not in_train[name][0] else "train" if counts[label] % HELD_OUT else "val"
 
     official = folder / "attributes" / "image_attribute_labels.txt"
-    vocabulary = _vocabulary(folder, per_image=official.is_file())
+    if attributes == "per_image" and not official.is_file():
+        raise DataMissing(f"This copy of cub lacks {official}. Restore it, or ask for per_class attributes.")
+    vocabulary = _vocabulary(folder, per_image=attributes != "per_class" and official.is_file())
     points = cache(lambda: _points(folder / "parts" / "part_locs.txt", files))
     present = cache(
         lambda: _per_image(official, files) if vocabulary.per_image else _per_class(folder, species)

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -84,6 +84,12 @@ class ConceptStudy(Study):
             raise InputError(f"{self.data} has no concepts. Use cub, mnist, digits, awa2, apy or planted's.")
         return parts
 
+    def pinned(self, facts: Mapping[str, Any]) -> "ConceptStudy":
+        if self.data != "cub":
+            return self
+        attributes = "per_image" if facts["per_image"] else "per_class"
+        return replace(self, options={**(self.options or {}), "attributes": attributes})
+
     def run(self, device: torch.device) -> Outcome:
         taught, held, *tests = self.datasets()
         vocabulary, (channels, side, _) = taught.vocabulary, taught[0].image.shape
@@ -120,7 +126,7 @@ class ConceptStudy(Study):
     ) -> dict[str, pd.DataFrame]:
         outcome = recorded(self)
         outcome.state()
-        tests, rows = self.datasets()[2:], outcome.tables["images"]
+        tests, rows = self.pinned(outcome.facts).datasets()[2:], outcome.tables["images"]
         scored = set(rows.loc[rows["view"] == ("blind" if self.n_viewed else "plain"), "sample"])
         if not (on_hand := sorted(scored & set(tests[0].ids))):
             raise DataMissing(f"This copy of {self.data} has none of the recorded images.")

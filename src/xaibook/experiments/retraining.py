@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +21,7 @@ from xaibook.experiments.verify import Checks
 from xaibook.models.devices import choose_device
 
 SPREADS = 3  # how many standard deviations a retrained score may lie from the seeds' mean
+_OTHER_DATA = "This copy of its data is not the recorded one, so the scores would not compare."
 Grades = Mapping[str, pd.Series]  # by measure, each test image's score from 0 to 1, indexed by its stratum
 
 
@@ -104,19 +104,16 @@ def _pooled(outcome: Outcome) -> Grades:
 def _classifier_again(recorded: Trained, device: str) -> Grades:
     training = replace(recorded.training, shapley=None)
     tested = load_dataset(training.dataset, split="test", **training.options).ids
-    _require_same(tested, list(recorded.predictions["sample"]))
+    if tested != list(recorded.predictions["sample"]):
+        raise DataMissing(_OTHER_DATA)
     return _balanced(train(training, device))
 
 
 def _study_again(recorded: Outcome, device: str) -> Grades:
-    prints = recorded.study.data_prints()
-    _require_same(prints, recorded.facts["data"])
-    return _pooled(perform(recorded.study, choose_device(device), prints))
-
-
-def _require_same(on_hand: Any, recorded: Any) -> None:
-    if on_hand != recorded:
-        raise DataMissing("This copy of its data is not the recorded one, so the scores would not compare.")
+    prints: dict[str, str] = {}
+    if not recorded.read_the_same(prints):
+        raise DataMissing(_OTHER_DATA)
+    return _pooled(perform(recorded.repeatable(), choose_device(device), prints))
 
 
 @contextmanager

@@ -145,6 +145,9 @@ class Replay:
         self.rows = {self._key(row): row for row in rows}
         self.classifiers = recorded_classifiers(recording)
         self.outcomes = recorded_outcomes(recording)
+        # A study that names its labels is also answered by one that left them open and read those.
+        current = [each for key, each in self.outcomes.items() if key == each.study.key()]
+        self.outcomes = {each.repeatable().key(): each for each in current} | self.outcomes
 
     def study(self, study: Study, keep: bool) -> Outcome:
         if study.key() not in self.outcomes:

@@ -68,6 +68,14 @@ class Outcome:
         """What it trained, on the CPU."""
         return self.study.rebuilt(self)
 
+    def repeatable(self) -> "Study":
+        """Its study, set to read the same labels from any copy of the data."""
+        return self.study.pinned(self.facts)
+
+    def read_the_same(self, known: dict[str, str] | None = None) -> bool:
+        """Whether this machine has the very data that it ran on."""
+        return list(self.repeatable().data_prints(known).values()) == list(self.facts["data"].values())
+
 
 Find = Callable[["Study"], Outcome]  # from the cache in a run, and from the recording in a check
 
@@ -102,6 +110,10 @@ class Study(ABC):
     def grades(self, outcome: Outcome) -> Mapping[str, Collection[float]]:
         """If it trains a model: by measure, that model's score from 0 to 1 on each test image."""
         return {}
+
+    def pinned(self, facts: Mapping[str, Any]) -> "Study":
+        """This study with each choice that it left to the data set fixed, as `facts` of a run record it."""
+        return self
 
     def key(self) -> str:
         """Its kind, its version and the settings that differ from the defaults, as JSON."""

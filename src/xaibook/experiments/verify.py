@@ -90,7 +90,7 @@ def _recheck_studies(
             continue
         try:
             fresh = study.recheck(lambda each: outcomes[each.key()], photos, draws, choose_device(device))
-            same_copy = study.data_prints(known) == outcome.facts["data"]
+            same_copy = outcome.read_the_same(known)
         except (DataMissing, WeightsUnavailable) as error:
             unchecked[str(error)] += 1
             continue
