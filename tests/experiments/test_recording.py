@@ -123,6 +123,8 @@ def test_curves_are_recorded_and_times_are_not_verified(recorded, tmp_path):
     assert recording.manifest["precision"] == "fp32"
     found = verify(recording)
     assert (found.problems, found.rows) == ([], 2 * 3 + 1)
+    assert found.result() == "no difference in the part checked"
+    assert "checked by sample: 50% of the 16 recorded rows" in found.summary()
 
 
 def test_a_new_version_is_neither_replayed_nor_verified(recorded, monkeypatch):
@@ -135,7 +137,8 @@ def test_a_new_version_is_neither_replayed_nor_verified(recorded, monkeypatch):
 
 def test_verify_passes_and_draws_by_its_seed(recorded):
     found = verify(recorded[2], photos=3)
-    assert (found.problems, found.rows) == ([], 3 * 6 + 2)
+    assert (found.problems, found.rows, found.result()) == ([], 3 * 6 + 2, "passed")
+    assert "100% of the 80 recorded rows" in found.summary()
 
 
 def test_one_altered_value_fails_even_if_it_is_not_drawn(recorded, tmp_path):
@@ -172,9 +175,42 @@ def test_another_copy_of_the_data_is_compared_by_means(recorded, tmp_path):
     assert "saliency, ebpg" in problem
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_another_copy_exposes_a_costly_method_whose_scores_are_the_random_controls(recorded, tmp_path, seed):
+    run, methods = LiveRun("cpu", 4), [("integrated_gradients", {"steps": 2}), "random"]
+    run.table(make_plan(**recorded[0] | {"methods": methods, "metrics": ["ebpg", "sparseness"], "n": 12}))
+    tables = run.contents()[0]
+    write_photos(tmp_path, noise=1)
+
+    def checked():
+        Recording(run.manifest(), tables, []).write(tmp_path / "results")
+        return verify(read_recording(tmp_path / "results"), seed=seed)
+
+    honest = checked()
+    assert (honest.problems, honest.result()) == ([], "no difference in the part checked")
+    assert honest.summary().endswith(
+        "too few to test 50% (raise --photos); checked by sample: 50% of the 48 recorded rows"
+    )
+    scores = tables["scores"]
+    scores.loc[scores["method"] != "random", "value"] = scores.query("method == 'random'")["value"].to_numpy()
+    swapped = checked()
+    assert swapped.result() == "FAILED"
+    assert all("integrated_gradients" in each for each in swapped.problems)
+
+
+def test_a_few_photos_of_another_copy_are_too_few_to_test(recorded, tmp_path):
+    write_photos(tmp_path, noise=1)
+    recording = recorded[2]
+    recording.tables["scores"] = recording.tables["scores"].query("method != 'rollout'")
+    recording.write(tmp_path / "results")
+    found = verify(read_recording(tmp_path / "results"), photos=1)
+    assert found.result() == "too few to test"
+    assert "checked by sample: 0% of" in found.summary()
+
+
 @pytest.mark.parametrize(("shift", "passes"), [(0.02, True), (0.2, False)])
 def test_a_method_that_amplifies_rounding_is_held_to_its_mean(recorded, tmp_path, monkeypatch, shift, passes):
-    monkeypatch.setattr("xaibook.experiments.verify.UNSTEADY", ["saliency"])
+    monkeypatch.setattr("xaibook.experiments.checks.UNSTEADY", ["saliency"])
     assert (verify(resealed(recorded[2], tmp_path, shift)).problems == []) == passes
 
 

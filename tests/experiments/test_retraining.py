@@ -10,9 +10,9 @@ from statsmodels.stats.proportion import proportion_confint
 
 import xaibook as xb
 from xaibook import paths
+from xaibook.experiments.checks import Checks
 from xaibook.experiments.recording import read_recording
 from xaibook.experiments.retraining import compare, retrain
-from xaibook.experiments.verify import Checks
 
 
 def hits(right, count=1000):

@@ -14,10 +14,10 @@ import pandas as pd
 
 from xaibook.datasets.catalog import load_dataset
 from xaibook.errors import DataMissing, WeightsUnavailable
+from xaibook.experiments.checks import Checks
 from xaibook.experiments.recording import Recording
 from xaibook.experiments.studies import Outcome, perform, recorded_outcomes, short_id
 from xaibook.experiments.training import Trained, recorded_classifiers, train
-from xaibook.experiments.verify import Checks
 from xaibook.models.devices import choose_device
 
 SPREADS = 3  # how many standard deviations a retrained score may lie from the seeds' mean
