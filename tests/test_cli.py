@@ -42,6 +42,8 @@ def test_claims_prints_the_recorded_ledger():
     assert numbers == {(paper, n + 1) for paper, count in counts.items() for n in range(count)}
     assert all(row["n"] for row in ledger if row["paper"] == "wafer" and row["id"] != "10")
     assert all(row["reason"] and (row["measured"] is None) == (row["verdict"] == "not run") for row in ledger)
+    released = ["paper", "id", "claim", "published", "measured", "low", "high", "n", "verdict", "reason"]
+    assert all(list(row)[:10] == released for row in ledger)
     text = run("claims").stdout
     assert all(f"[{row['verdict']}]  {row['claim']}" in text for row in ledger)
 

@@ -1,25 +1,26 @@
-// Filters the ledger by paper and verdict. The address keeps the choice, so that a view can be linked to.
+// Filters the ledger. The address keeps the choice, so that a view can be linked to.
 document.addEventListener("DOMContentLoaded", () => {
   const form = document.querySelector(".xb-filter");
   if (!form) return;
-  const { paper, verdict } = form.elements;
+  const selects = [...form.querySelectorAll("select")];
 
   function filter() {
     let [shown, all] = [0, 0];
-    for (const group of document.querySelectorAll("[data-paper]")) {
-      const rows = [...group.querySelectorAll("tbody tr")];
+    for (const paper of document.querySelectorAll("[data-paper]")) {
+      const rows = [...paper.querySelectorAll("tr[data-outcome]")];
       for (const row of rows) {
-        const own = row.querySelector(".xb-verdict").textContent;
-        row.hidden = !["", group.dataset.paper].includes(paper.value) || !["", own].includes(verdict.value);
+        const own = { ...paper.dataset, ...row.dataset };
+        row.hidden = selects.some(({ name, value }) => value && value !== own[name]);
       }
-      const count = rows.filter((row) => !row.hidden).length;
-      group.hidden = !count;
-      [shown, all] = [shown + count, all + rows.length];
+      for (const group of [paper, ...paper.querySelectorAll("tbody")]) {
+        group.hidden = !group.querySelector("tr[data-outcome]:not([hidden])");
+      }
+      [shown, all] = [shown + rows.filter((row) => !row.hidden).length, all + rows.length];
     }
     form.querySelector("output").textContent = `${shown} of ${all} claims`;
   }
 
-  for (const select of [paper, verdict]) {
+  for (const select of selects) {
     select.value = new URLSearchParams(location.search).get(select.name) ?? "";
     select.selectedIndex = Math.max(select.selectedIndex, 0);
   }

@@ -133,20 +133,12 @@ def claims(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
     """Print the ledger of claims."""
     from xaibook import paths
     from xaibook.experiments.recording import read_recording, recorded_chapters
+    from xaibook.report.claims import as_ledger, as_records
+    from xaibook.report.ledger import ledger_text
 
-    ledger = [
-        row for name in recorded_chapters() for row in read_recording(paths.results_dir() / name).claims
-    ]
-    if as_json:
-        print(json.dumps(ledger, indent=2))
-        return
-    for row in ledger:
-        print(f"{row['paper']} {row['id']}  [{row['verdict']}]  {row['claim']}")
-        numbers = [] if row["published"] is None else [f"published {row['published']:.2f}"]
-        if row["low"] is not None:
-            numbers.append("measured {measured:.2f} [{low:.2f}, {high:.2f}], n = {n}".format(**row))
-        for line in filter(None, ["; ".join(numbers), row["reason"]]):
-            print(f"    {line}")
+    stored = (read_recording(paths.results_dir() / name) for name in recorded_chapters())
+    ledger = as_ledger(row for recording in stored for row in recording.claims)
+    print(json.dumps(as_records(ledger), indent=2) if as_json else ledger_text(ledger))
 
 
 @app.command()
@@ -172,7 +164,7 @@ def verify(
     if chapter is not None and chapter not in names:
         raise unknown("recorded chapter", chapter, names)
     from xaibook.experiments import retraining
-    from xaibook.experiments.verify import Checks
+    from xaibook.experiments.checks import Checks
     from xaibook.experiments.verify import verify as verify_recording
 
     seed = random.randrange(10**6) if seed is None else seed
@@ -189,8 +181,7 @@ def verify(
             missing.append(f"{name}: {' '.join(found.notes)}")
             continue
         print(*found.notes, *(f"DIFFERS: {problem}" for problem in found.problems), sep="\n")
-        result = "FAILED" if found.problems else "passed"
-        print(f"{name}: {result}, {found.rows} rows recomputed (--seed {seed})")
+        print(f"{name}: {found.result()} (--seed {seed}). {found.summary()}.")
         failed = failed or bool(found.problems)
     if len(missing) == len(chosen):
         raise DataMissing("\n".join(missing))

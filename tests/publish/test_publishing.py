@@ -14,7 +14,7 @@ from PIL import Image
 
 import xaibook as xb
 from xaibook import paths
-from xaibook.publish import digest, site
+from xaibook.publish import digest, readme, site
 from xaibook.publish.colab import BRANCH, colab_address, self_installing
 from xaibook.publish.notebooks import chapters
 from xaibook.report.published import read_published
@@ -114,6 +114,25 @@ def test_every_published_claim_has_a_verdict_and_a_section():
     assert len(ledger) == sum(len(read_published(path.stem)) for path in files)
     assert ledger["verdict"].isin(digest.VERDICTS).all()
     assert ledger["evidence"].str.fullmatch(r"\w+\.html#[\w-]+").all()
+
+
+def test_the_recorded_ledger_is_fair_and_each_row_reads_alone():
+    ledger = digest.gathered_ledger(paths.results_dir())
+    contradicted = ledger.query("verdict == 'contradicted'")
+    assert len(contradicted.query("baseline == '' or source == 'ours' or fidelity == 'analogue'")) == 0
+    headlines = ledger.query("headline")
+    assert set(headlines["paper"]) == set(digest.PAPER_TITLES) and "ours" not in set(headlines["source"])
+    assert headlines.groupby("paper").size().max() <= 8
+    assert not ledger["claim"].str.match(r"(Prediction \d: )?(It|Its|They|Their|Both|So)\b", case=False).any()
+    assert ledger.query("outcome == 'not run'")["reason"].str.contains("xaibook run|(?i:no command)").all()
+    assert ledger.query("outcome == 'underpowered'")["reason"].str.contains("80% power").all()
+
+
+def test_the_readmes_findings_and_figure_are_the_ledgers():
+    ledger, text = digest.gathered_ledger(paths.results_dir()), (ROOT / "README.md").read_text()
+    assert readme.with_findings(text, ledger) == text, "run: python -m xaibook.publish.readme"
+    assert Image.open(ROOT / readme.FIGURE).info["Description"] == readme.description(ledger)
+    assert readme.with_findings(text, ledger.assign(reading="0.12")) != text
 
 
 def test_a_section_that_a_chapter_lacks_is_refused(monkeypatch):

@@ -8,14 +8,17 @@ import shutil
 import threading
 import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
 
 import pytest
 import yaml
+from bs4 import BeautifulSoup
 from helpers import ROOT, run
 from playwright.sync_api import expect, sync_playwright
 
 from xaibook.publish.notebooks import chapters
 from xaibook.publish.site import INVENTORY
+from xaibook.report.outcomes import in_words
 
 pytestmark = pytest.mark.slow
 CONTENTS = yaml.safe_load((ROOT / "book/_toc.yml").read_text())
@@ -224,47 +227,75 @@ def test_search_finds_a_word(page):
 
 @pytest.fixture(scope="module")
 def stored():
-    return sorted(json.loads(run("claims", "--json").stdout), key=lambda row: PAGES.index(row["paper"]))
+    return {(row["paper"], row["id"]): row for row in json.loads(run("claims", "--json").stdout)}
 
 
-def test_the_ledger_is_recomputed_and_equals_the_recorded_one(page, stored):
-    page.goto("ledger.html")
-    assert page.locator(".xb-verdict").all_inner_texts() == [row["verdict"] for row in stored]
-    measured = [f"{row['measured']:z.2f}".replace("-", "−") for row in stored if row["n"]]
-    assert page.locator(".xb-ledger .xb-number b").all_inner_texts() == measured
+@pytest.fixture(scope="module")
+def parsed(site):
+    pages = (path for path in site.rglob("*.html") if "_static" not in path.parts)
+    return {path.resolve(): BeautifulSoup(path.read_text(), "html.parser") for path in pages}
 
 
-def test_the_ledger_filters_by_paper_and_verdict_and_keeps_the_choice_in_its_address(page, stored):
+def words(row):
+    return in_words(row["outcome"], row["source"], row["fidelity"], row["verdict"])
+
+
+def test_each_claims_link_lands_on_a_row_with_its_recorded_number(site, parsed, stored):
+    landed = set()
+    for link in parsed[(site / "ledger.html").resolve()].select("a.xb-evidence"):
+        name, _, anchor = link["href"].partition("#")
+        (target,) = parsed[(site / name).resolve()].find_all(id=anchor)
+        key = link.find_parent(attrs={"data-paper": True})["data-paper"], anchor.removeprefix("claim-")
+        landed.add(key)
+        row = stored[key]
+        for shown in (target, link.find_parent("tr")):
+            assert row["claim"] in shown.text
+            assert shown.select_one(".xb-verdict").text == words(row)
+            assert [each.text for each in shown.select(".xb-deciding")] == [row["reading"]] * bool(row["n"])
+        if row["n"] and " of " not in row["reading"]:
+            printed = float(row["reading"].split()[0].replace("−", "-"))
+            assert printed == pytest.approx(row["measured"], abs=0.00501)
+        assert target.find_parent("section")["id"] != "the-verdicts"
+    assert landed == stored.keys()
+
+
+def test_the_ledger_filters_and_keeps_the_choice_in_its_address(page, stored):
     page.goto("ledger.html?paper=bicam&verdict=nonsense")
-    shown, bicam = page.locator(".xb-verdict:visible"), [row for row in stored if row["paper"] == "bicam"]
+    shown = page.locator(".xb-verdict:visible")
+    bicam = [row for row in stored.values() if row["paper"] == "bicam"]
     expect(shown).to_have_count(len(bicam))
-    page.select_option("select[name=verdict]", "not run")
+    page.select_option("select[name=outcome]", "not run")
     page.reload()
-    expect(shown).to_have_text(["not run"] * sum(row["verdict"] == "not run" for row in bicam))
-    page.select_option("select[name=paper]", "")
-    count = sum(row["verdict"] == "not run" for row in stored)
+    expect(shown).to_have_text(["not run"] * sum(row["outcome"] == "not run" for row in bicam))
+    page.goto("ledger.html?source=ours")
+    count = sum(row["source"] == "ours" for row in stored.values())
     expect(page.locator(".xb-filter output")).to_have_text(f"{count} of {len(stored)} claims")
 
 
-def test_every_link_to_a_section_finds_it(site):
-    pages = {(site / f"{name}.html").resolve(): (site / f"{name}.html").read_text() for name in PAGES}
-    links = {
-        ((path.parent / target).resolve(), anchor)
-        for path, text in pages.items()
-        for target, anchor in re.findall(r'href="([\w./]+\.html)#([^"]+)"', text)
-    }
-    assert len(links) > 60
-    assert [(path.name, anchor) for path, anchor in links if f'id="{anchor}"' not in pages[path]] == []
+def test_every_link_and_anchor_of_the_site_leads_somewhere(parsed):
+    anchors = {path: {each["id"] for each in page.find_all(id=True)} for path, page in parsed.items()}
+    broken, count = [], 0
+    for path, page in parsed.items():
+        for element in page.select("[href], [src]"):
+            address = urlsplit(element.get("href") or element.get("src") or "")
+            if address.scheme or address.netloc:
+                continue
+            count += 1
+            target = (path.parent / unquote(address.path)).resolve() if address.path else path
+            if not target.is_file() or unquote(address.fragment) not in {"", *anchors.get(target, ())}:
+                broken.append((path.name, address.geturl()))
+    assert count > 1000
+    assert broken == []
 
 
 def test_the_front_page_gives_each_paper_verdicts_and_a_picture(page, stored):
     page.goto("index.html", wait_until="networkidle")
-    quoted = re.findall(r'verdict\.(\w+)\["(\w+)"\]', (ROOT / "book/index.md").read_text())
-    verdicts = {(row["paper"], row["id"]): row["verdict"] for row in stored}
-    assert page.locator(".xb-verdict").all_inner_texts() == [verdicts[each] for each in quoted]
+    quoted = re.findall(r'claim\.(\w+)\["(\w+)"\]', (ROOT / "book/index.md").read_text())
+    assert page.locator(".xb-verdict").all_inner_texts() == [words(stored[each]) for each in quoted]
     assert page.locator("article section section:has(figure img):has(.xb-verdict)").count() == 5
     page.locator(".xb-evidence").first.click()
-    expect(page.locator(":target")).to_contain_text("Does the ranking move with the family?")
+    expect(page.locator(":target .xb-deciding")).to_have_text(stored[quoted[0]]["reading"])
+    expect(page.locator(":target .xb-deciding")).to_be_in_viewport()
 
 
 def test_the_primers_figure_follows_the_reader(page):

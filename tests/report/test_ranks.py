@@ -119,8 +119,7 @@ def test_a_grid_and_a_published_table_say_what_they_lack():
     values = block().assign(rise=np.nan)
     shown = report.grid_plot(scores_of(values, "own"))
     assert f"Grad-CAM {values['grad_cam'].mean():.2f}; RISE none" in shown.html
-    table = report.published_table(
-        report.published("transfer", "ebpg"), ["efficientvit_b1", "efficientvit_b2"]
-    )
+    known = {("B2", "vargrad"): 0.57, ("B1", "grad_cam"): 0.39, ("B2", "grad_cam"): 0.27}
+    table = report.published_table(known, ["B1", "B2"])
     marked = "{}<br><small>not\xa0run</small>".format
     assert cells(table) == [["VarGrad", "–", marked("0.57")], ["Grad-CAM", marked("0.39"), marked("0.27")]]

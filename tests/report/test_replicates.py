@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -60,3 +62,44 @@ def test_bounds_cut_the_interval_and_leave_the_mean():
     free = report.seed_estimate(hits)
     assert free.low < 0 < 100 < free.high
     assert report.seed_estimate(hits, bounds=(0, 100)) == free._replace(low=0, high=100)
+
+
+def seeded_rows(cells):
+    rows = pd.DataFrame(cells).stack().rename_axis(["sample", "number"]).rename("value").reset_index()
+    named = {
+        "dataset": "d",
+        "method": "saliency",
+        "metric": "ebpg",
+        "seed": 0,
+        "settings": "{}",
+        "status": "ok",
+    }
+    return report.with_seeds(rows.assign(model=[f"Net (seed {7 * n})" for n in rows["number"]], **named))
+
+
+def test_an_audits_intervals_count_its_training_seeds():
+    draws = np.random.default_rng(0)
+    cells = 0.5 + draws.normal(0, 0.01, (200, 3)) + np.array([-0.05, 0, 0.05])
+    scores = report.Scores(seeded_rows(cells), "ebpg")
+    by_seeds = stats.ttest_1samp(cells.mean(0), 0).confidence_interval()
+    for found in (scores.mean("Net", "saliency"), report.estimate(scores.values("Net", "saliency"))):
+        assert found[1:4] == pytest.approx((*by_seeds, 200), abs=2e-3)
+    assert scores.block("Net").shape == (200, 1)
+
+
+def test_balanced_accuracy_and_cohens_d_widen_when_the_seeds_disagree():
+    alike = np.tile(np.random.default_rng(0).normal(size=(200, 1)), 3)
+    apart, labels = alike + np.array([-0.5, 0, 0.5]), np.tile(np.arange(200)[:, None] < 40, 3)
+    values = [
+        seeded_rows(each).set_index(["sample", "training"])["value"] for each in (alike, apart, 1.0 * labels)
+    ]
+    steady, moved = (report.estimate(each, values[2]) for each in values[:2])
+    assert steady[:3] == pytest.approx(report.estimate(alike[:, 0], labels[:, 0])[:3], abs=0.01)
+    assert moved.mean == pytest.approx(steady.mean) and moved.high > steady.high + 0.5
+    assert report.cohens_d(apart + 1, alike).low < report.cohens_d(alike + 1, alike).low - 0.5
+
+
+def test_pairs_of_models_get_the_interval_of_the_models_themselves():
+    own = dict(zip("abcd", [0.1, 0.4, 0.2, 0.7], strict=True))
+    found = report.pairwise_estimate({(a, b): (own[a] + own[b]) / 2 for a, b in combinations(own, 2)})
+    assert found[1:4] == pytest.approx((*stats.ttest_1samp(list(own.values()), 0).confidence_interval(), 4))

@@ -25,6 +25,8 @@ from xaibook.experiments.studies import Outcome, make_study
 from xaibook.experiments.training import Named, Trained, make_training
 from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
 from xaibook.report import claims
+from xaibook.report.display import Shown
+from xaibook.report.ledger import ledger_table
 from xaibook.report.statistics import Estimate
 
 T = TypeVar("T")
@@ -50,6 +52,9 @@ class Chapter:
         self._chosen = chosen = resolve(profiles, {each: namespace.get(each) for each in names})
         self.parameters = SimpleNamespace(**chosen.values)
         self.mode = chosen.mode
+        self._departures: dict[str, claims.Departure] = {}
+        self._judged: dict[str, dict[str, Any]] = {}
+        self._unshown: list[str] = []
         if chosen.results_dir:
             check_replaceable(Path(chosen.results_dir))
 
@@ -140,20 +145,68 @@ class Chapter:
             f"{took} to compute ({where}).{carried} Every statistic here is worked out afresh."
         )
 
+    def departs(self, *, smaller: Mapping[str, str], analogue: Mapping[str, str]) -> None:
+        """Say how this run departs from the paper, under the names that the claims' `touched_by` uses.
+
+        Args:
+            smaller: Fewer samples or steps, each in words. An empty text means that this run does not depart.
+            analogue: Another model or task, or a guessed protocol, likewise.
+        """
+        self._departures |= {name: claims.Departure(text) for name, text in smaller.items()}
+        self._departures |= {name: claims.Departure(text, analogue=True) for name, text in analogue.items()}
+
+    def claim(
+        self,
+        name: str,
+        found: Estimate | Mapping[str, Estimate] | str,
+        *,
+        beside: Mapping[str, Estimate] | None = None,
+        baseline: claims.Baseline | None = None,
+        seeds: int = 0,
+    ) -> None:
+        """Judge one claim of data/published/<chapter>_claims.csv. `verdicts` shows its row.
+
+        Args:
+            name: The claim's id.
+            found: Its estimate; or one for each layer or rival, which must all hold; or why it was not run.
+            beside: Further estimates that a reader needs, and that do not decide it.
+            baseline: A published figure for a rival or control, with ours under the same protocol.
+            seeds: How many training seeds the intervals count.
+        """
+        listed = claims.read_claims(self._name)
+        if name not in listed:
+            raise unknown("claim", name, listed)
+        evidence = claims.Evidence(found, beside or {}, baseline, seeds)
+        departures = claims.touching(listed[name], self._departures)
+        self._judged[name] = claims.ledger_row(self._name, listed[name], evidence, departures)
+        self._unshown.append(name)
+
+    def verdicts(self) -> Shown:
+        """The rows of the claims judged since the last call. The book's links to a claim land on its row."""
+        names, self._unshown = list(dict.fromkeys(self._unshown)), []
+        rows = [] if self._chosen.profile == "quick" else [self._judged[name] for name in names]
+        return ledger_table(claims.as_ledger(rows))
+
     def conclude(
         self,
         evidence: Mapping[str, Estimate | str] | None = None,
         departures: Sequence[str] = (),
         unaltered: Collection[str] = (),
     ) -> pd.DataFrame:
-        """The ledger (see `report.judge`), empty at `quick` and in a chapter that has no claims.
+        """End the run, and save it in `results_dir`.
 
-        It also saves the run in `results_dir`.
+        The arguments are those of `report.judge`, for a chapter that judges all its claims here at once.
+
+        Returns:
+            The ledger, which is empty at `quick` and in a chapter that has no claims.
         """
         chosen = self._chosen
-        ledger = pd.DataFrame(columns=claims.COLUMNS)
+        listed = claims.read_claims(self._name) if self._judged else {}
         if evidence is not None:
             ledger = claims.judge(self._name, evidence, departures, unaltered)
+        else:
+            claims.require_all(self._name, listed, self._judged)
+            ledger = claims.as_ledger(self._judged[name] for name in listed)
         if chosen.profile == "quick":
             ledger = ledger.iloc[:0]
         if chosen.results_dir:

@@ -19,10 +19,10 @@ from xaibook.experiments.recording import (
     recorded_chapters,
 )
 from xaibook.publish.notebooks import chapters
-from xaibook.report.claims import COLUMNS, NUMBERS, VERDICTS
+from xaibook.report.claims import as_ledger
+from xaibook.report.ledger import anchor, badge, chip, complete, ledger_table, tally
+from xaibook.report.outcomes import OUTCOMES, VERDICTS
 from xaibook.report.published import read_published
-from xaibook.report.statistics import Estimate
-from xaibook.report.tables import ledger_table, tally, verdict_chip
 
 PAPER_TITLES = {
     "transfer": "CNN or transformer",
@@ -41,11 +41,11 @@ def gathered_ledger(results: Path) -> pd.DataFrame:
         for name, links in _evidence().items()
         for row in read_recording(results / name).claims
     ]
-    return pd.DataFrame(rows, columns=[*COLUMNS, "evidence"]).astype(dict.fromkeys(NUMBERS, float))
+    return as_ledger(rows).assign(evidence=[row["evidence"] for row in rows])
 
 
 def _evidence() -> dict[str, dict[str, str]]:
-    """By chapter and claim, the address of the `section` that the chapter's file of claims names."""
+    """By chapter and claim, the address of its row, or of the `section` that its file of claims names."""
     contents = yaml.safe_load((paths.project_dir() / "book" / "_toc.yml").read_bytes())
     found = {}
     for name in (each["file"] for part in contents["parts"] for each in part["chapters"]):
@@ -55,7 +55,9 @@ def _evidence() -> dict[str, dict[str, str]]:
         sections = claims.reindex(columns=["section"])["section"].fillna("")
         if absent := set(sections) - {"", *chapters()[name].headings()}:
             raise InputError(f"{name}_claims.csv names sections that {name}.ipynb lacks: {sorted(absent)}.")
-        found[name] = {claim: f"{name}.html#{make_id(section)}" for claim, section in sections.items()}
+        found[name] = {
+            claim: f"{name}.html#{make_id(section) or anchor(claim)}" for claim, section in sections.items()
+        }
     return found
 
 
@@ -64,11 +66,15 @@ def ledger_html(ledger: pd.DataFrame) -> str:
     if ledger.empty:
         return ledger_table(ledger)._repr_html_()
     titles = {paper: PAPER_TITLES.get(paper, paper) for paper in ledger["paper"]}
-    controls = _choice("paper", titles) + _choice("verdict", {each: each for each in VERDICTS})
+    sources = {"paper": "the paper", "summary": "a summary of it", "ours": "our own test"}
+    controls = _choice("paper", titles) + _choice("source", sources)
+    controls += _choice("outcome", {each: each for each in OUTCOMES})
+    controls += _choice("verdict", {each: each for each in VERDICTS})
     parts = [f'<form class="xb-filter" hidden>{controls}<output aria-live="polite"></output></form>']
     for paper, rows in ledger.groupby("paper", sort=False):
         table = ledger_table(rows)._repr_html_()
-        parts.append(f'<div data-paper="{escape(paper)}"><h3>{escape(titles[paper])}</h3>{table}</div>')
+        heading = f"<h3>{escape(titles[paper])}</h3><p>{escape(tally(rows))}.</p>"
+        parts.append(f'<div data-paper="{escape(paper)}">{heading}{table}</div>')
     return "".join(parts)
 
 
@@ -79,24 +85,20 @@ def _choice(name: str, options: dict[str, str]) -> str:
 
 
 def substitutions(ledger: pd.DataFrame) -> dict[str, Any]:
-    """For Markdown pages: `verdict.PAPER["ID"]`, `measured.PAPER["ID"]`, `tally.PAPER`, `minutes.CHAPTER`."""
-    found: dict[str, Any] = {"verdict": {}, "measured": {}, "tally": {}}
-    judged = {(row.paper, row.id): row for row in ledger.itertuples()}
+    """For Markdown pages: `verdict`, `measured` and `claim` by paper and id, `tally` and `minutes`."""
+    found: dict[str, Any] = {"verdict": {}, "measured": {}, "claim": {}, "tally": {}}
+    judged = {(row.paper, row.id): row for row in complete(ledger).itertuples()}
     for name, links in _evidence().items():
-        paper = paper_of(name)
+        paper, texts = paper_of(name), read_published(f"{name}_claims").set_index("id")["claim"]
         for claim, address in links.items():
             row = judged.get((paper, claim))  # the quick profile has none
-            chip = verdict_chip(row.verdict if row else _NO_VERDICT, address)
-            found["verdict"].setdefault(paper, {})[claim] = chip
-            found["measured"].setdefault(paper, {})[claim] = _measured(row)
+            mark = badge(row, address) if row else chip(_NO_VERDICT, "not run", address)
+            reading = row.reading if row else ""
+            found["verdict"].setdefault(paper, {})[claim] = mark
+            found["measured"].setdefault(paper, {})[claim] = reading or "(not measured)"
+            found["claim"].setdefault(paper, {})[claim] = f"{mark} {escape(texts[claim], quote=False)}."
         rows = ledger[ledger["paper"] == paper]
         counts = escape(tally(rows)) if len(rows) else "This run gives no verdicts"
-        found["tally"][paper] = f'<a href="ledger.html?paper={quote(paper)}">{counts}</a>'
+        found["tally"][paper] = f'<a href="ledger.html?paper={quote(paper)}#the-claims">{counts}</a>'
     manifests = {name: read_manifest(paths.results_dir() / name) for name in recorded_chapters()}
     return found | {"minutes": {name: f"{compute_minutes(each):.0f}" for name, each in manifests.items()}}
-
-
-def _measured(row: Any) -> str:
-    if row is None or not row.n:
-        return "(not measured)"
-    return Estimate(row.measured, row.low, row.high, row.n).brief()

@@ -4,6 +4,7 @@ Notebooks stay plain, so that they read well in Jupyter. Cell tags ask for what 
 `summary` moves a cell's output to the top, and `exercise` and `solution` get their boxes.
 """
 
+import re
 from typing import Any
 
 from nbformat.v4 import new_markdown_cell
@@ -20,6 +21,10 @@ def as_page(notebook: Any, name: str, repository: dict[str, str]) -> Any:
     summary = [cell for cell in cells if _has(cell, "summary")]
     for cell in summary:
         cell.metadata["tags"] = ["summary", "remove-input"]
+    for output in (each for cell in cells for each in cell.get("outputs", [])):
+        if text := output.get("data", {}).get("text/markdown"):
+            # Sphinx resolves links between notebooks in Markdown cells, but not in outputs.
+            output.data["text/markdown"] = re.sub(r"(\]\([\w/]+)\.(?:ipynb|md)\b", r"\1.html", text)
     heading, _, opening = title.source.partition("\n")
     title.source = f"{heading}\n\n{_links(name, repository)}\n{opening}"
     body = _with_exercises(_folded([cell for cell in cells if not _has(cell, "summary")]), name)

@@ -1,7 +1,7 @@
 """From the long table to statistics, claims, tables and figures. Nothing here imports torch."""
 
 from xaibook.report.charts import drawing, interval_plot, line_plot
-from xaibook.report.claims import judge
+from xaibook.report.claims import Baseline, judge
 from xaibook.report.comparisons import (
     anova_table,
     bootstrap,
@@ -10,6 +10,7 @@ from xaibook.report.comparisons import (
     lead,
     least,
     paired_table,
+    pairwise_estimate,
     rate,
 )
 from xaibook.report.concept_pictures import concept_picture, sampling_picture
@@ -18,14 +19,14 @@ from xaibook.report.explorer import deletion_explorer
 from xaibook.report.figures import dot_plot
 from xaibook.report.gallery import gallery
 from xaibook.report.grids import agreement_plot, grid_plot
+from xaibook.report.ledger import ledger_table, verdict_list
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
 from xaibook.report.published import published, published_cells
 from xaibook.report.ranks import friedman_table, rank_agreement, rank_plot
 from xaibook.report.replicates import by_seed, detectable_gap, seed_estimate, seed_table
-from xaibook.report.rows import correct, over_seeds, select
+from xaibook.report.rows import correct, over_seeds, select, with_seeds
 from xaibook.report.scores import Scores
 from xaibook.report.tables import (
-    ledger_table,
     published_table,
     ranking_table,
     score_table,
@@ -34,6 +35,7 @@ from xaibook.report.tables import (
 )
 
 __all__ = [
+    "Baseline",
     "Scores",
     "agreement_plot",
     "anova_table",
@@ -66,6 +68,7 @@ __all__ = [
     "method_title",
     "over_seeds",
     "paired_table",
+    "pairwise_estimate",
     "published",
     "published_cells",
     "published_table",
@@ -80,4 +83,6 @@ __all__ = [
     "select",
     "status_table",
     "table",
+    "verdict_list",
+    "with_seeds",
 ]

@@ -9,7 +9,16 @@ import pandas as pd
 from scipy import stats
 
 from xaibook.report.display import Shown
-from xaibook.report.statistics import Estimate, extreme, mean_interval, rate_interval
+from xaibook.report.rows import images_by_seeds
+from xaibook.report.statistics import (
+    Estimate,
+    extreme,
+    mean_interval,
+    rate_interval,
+    seed_interval,
+    seed_moments,
+    widened,
+)
 from xaibook.report.tables import table
 
 RESAMPLES = 2000
@@ -25,7 +34,10 @@ def estimate(values: Any, classes: Any = None, level: float = 0.95) -> Estimate:
     """The mean of `values` with Student's interval. With `classes`, the mean of the classes' means.
 
     That is balanced accuracy if the values are hits. Its interval has Satterthwaite's degrees of freedom.
+    Values from `with_seeds` get an interval that counts the training seeds as well as the images.
     """
+    if (cells := images_by_seeds(values)) is not None:
+        return _over_images_and_seeds(cells, None if classes is None else images_by_seeds(classes), level)
     values = np.asarray(values, dtype=float)
     plain = mean_interval(values, level)
     if classes is None or not plain.n:
@@ -37,6 +49,36 @@ def estimate(values: Any, classes: Any = None, level: float = 0.95) -> Estimate:
     freedom = parts.sum() ** 2 / (parts**2 / (groups["count"] - 1)).sum()
     reach = float(stats.t.ppf((1 + level) / 2, freedom) * math.sqrt(parts.sum()))
     return plain._replace(mean=mean, low=mean - reach, high=mean + reach)
+
+
+def _over_images_and_seeds(cells: pd.DataFrame, classes: Any, level: float) -> Estimate:
+    if classes is None:
+        return seed_interval(cells, level)
+    labels = classes.iloc[:, 0].reindex(cells.index)
+    found, means = estimate(cells.mean(axis=1), labels, level), cells.mean(axis=1).groupby(labels)
+    # Each image's weighted distance from its class's mean: the classes' sizes are fixed, and no draw.
+    weights = len(cells) / means.ngroups / means.transform("size")
+    linear = cells.sub(means.transform("mean"), axis=0).mul(weights, axis=0) + found.mean
+    return widened(found, seed_interval(linear, level))
+
+
+def pairwise_estimate(pairs: Mapping[tuple[Any, Any], float]) -> Estimate:
+    """Average a measure of agreement between trained models, with an interval in which each counts once.
+
+    Args:
+        pairs: The measure for each two models, by their names.
+
+    Returns:
+        The mean, with a jackknife's interval over the models. Fewer than three get none.
+    """
+    models = {name for pair in pairs for name in pair}
+    if not pairs:
+        return Estimate()
+    found = Estimate(float(np.mean(list(pairs.values()))), n=len(models))
+    if found.n < 3:
+        return found
+    without = [np.mean([value for pair, value in pairs.items() if name not in pair]) for name in models]
+    return with_variances(found, 0, (found.n - 1) * float(np.var(without)), found.n - 1)
 
 
 def rate(hits: Any) -> Estimate:
@@ -87,7 +129,7 @@ def cohens_d(first: Any, second: Any, level: float = 0.95) -> Estimate:
     r""":math:`(\bar a - \bar b) / \sqrt{(s_a^2 + s_b^2) / 2}`, with a percentile bootstrap's interval.
 
     Both have one row for each sample, and may have a column for each seed. Rows are resampled whole, and in
-    pairs. Fewer than ten rows get no interval.
+    pairs. Several seeds add the spread of their own d. Fewer than ten rows get no interval.
     """
     pairs = np.stack([np.asarray(each, dtype=float).reshape(len(each), -1) for each in (first, second)])
     whole = ~np.isnan(pairs).any((0, 2))
@@ -104,18 +146,32 @@ def cohens_d(first: Any, second: Any, level: float = 0.95) -> Estimate:
     if count < LEAST_RESAMPLED:
         return found
     resampled = effect(resamples(count))
+    if (seeds := pairs.shape[2]) > 1:
+        by_seed = (pairs[0] - pairs[1]).mean(0) / np.sqrt(pairs.var(1, ddof=1).mean(0))
+        return with_variances(found, resampled.var(), by_seed.var(ddof=1) / seeds, seeds - 1, level)
     low, high = np.quantile(resampled, [(1 - level) / 2, (1 + level) / 2])
     return found._replace(low=float(low), high=float(high))
+
+
+def with_variances(
+    found: Estimate, of_images: float, of_seeds: float, freedom: int, level: float = 0.95
+) -> Estimate:
+    """Student's interval from two variances, of which the seeds' has few degrees of `freedom`."""
+    total = of_images + of_seeds
+    pooled = freedom * (total / of_seeds) ** 2 if of_seeds else math.inf
+    reach = float(stats.t.ppf((1 + level) / 2, pooled) * math.sqrt(total))
+    return found._replace(low=found.mean - reach, high=found.mean + reach)
 
 
 def paired_table(gaps: Mapping[str, Any], caption: str = "") -> Shown:
     """A two-sided t test of each set of paired differences, with Bonferroni's correction for their number."""
     rows = []
     for name, values in gaps.items():
-        values = np.asarray(values, dtype=float)
-        test = stats.ttest_1samp(values, 0, nan_policy="omit")
-        found = estimate(values, level=1 - 0.05 / len(gaps))
-        rows.append([name, found, float(test.statistic), p_text(min(test.pvalue * len(gaps), 1))])
+        cells = images_by_seeds(values)
+        mean, error, freedom, _ = seed_moments(np.asarray(values)[:, None] if cells is None else cells)
+        t = mean / error if error else math.nan
+        p = float(np.minimum(2 * stats.t.sf(abs(t), freedom) * len(gaps), 1))
+        rows.append([name, estimate(values, level=1 - 0.05 / len(gaps)), t, p_text(p)])
     key = f"Paired t tests. The 95% intervals and p are Bonferroni-corrected for {len(gaps)} comparisons."
     return table(rows, ["Comparison", "Difference", "t", "p"], f"{caption} {key}".strip())
 

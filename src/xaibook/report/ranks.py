@@ -13,7 +13,7 @@ from scipy import stats
 
 from xaibook.errors import InputError
 from xaibook.report.charts import panel_tag
-from xaibook.report.comparisons import LEAST_RESAMPLED, RESAMPLES, p_text
+from xaibook.report.comparisons import LEAST_RESAMPLED, RESAMPLES, p_text, with_variances
 from xaibook.report.display import Shown, figure, wrapping_row
 from xaibook.report.names import method_colour, method_title
 from xaibook.report.statistics import Estimate
@@ -69,8 +69,9 @@ def rank_plot(blocks: Mapping[str, pd.DataFrame], caption: str = "") -> Shown:
 def rank_agreement(pairs: Pairs, less: Pairs = ()) -> Estimate:
     """Kendall's tau-b between the methods' means in two blocks, averaged over `pairs`, less that over `less`.
 
-    It uses the methods and the samples that all the blocks share. The interval is a percentile bootstrap's
-    over those samples; fewer than ten get none.
+    It uses the methods and the samples that all the blocks share. The interval is Student's, from a
+    bootstrap's variance over those samples; fewer than ten get none. With more than three blocks, each is
+    taken for one trained network, and a jackknife adds the variance over those.
     """
     if not pairs:
         raise InputError("A rank agreement needs at least one pair of blocks.")
@@ -95,8 +96,19 @@ def rank_agreement(pairs: Pairs, less: Pairs = ()) -> Estimate:
         return np.mean([(found[id(first)] * found[id(second)]).sum(1) for first, second in chosen], 0)
 
     taus = tau(pairs) - (tau(less) if less else 0)
-    low, high = np.quantile(taus[1:], [0.025, 0.975]) if count >= LEAST_RESAMPLED else (math.nan, math.nan)
-    return Estimate(float(taus[0]), float(low), float(high), count)
+    result = Estimate(float(taus[0]), n=count)
+    if count < LEAST_RESAMPLED:
+        return result
+
+    def without(key: int) -> float:
+        kept, others = ([pair for pair in each if key not in map(id, pair)] for each in (pairs, less))
+        return tau(kept or pairs)[0] - (tau(others or less)[0] if less else 0)
+
+    networks = len(blocks)
+    of_networks = (networks - 1) * float(np.var([without(key) for key in blocks])) if networks > 3 else 0
+    result = with_variances(result, float(taus[1:].var()), of_networks, networks - 1)
+    bound = 2 if less else 1
+    return result._replace(low=max(result.low, -bound), high=min(result.high, bound))
 
 
 def _testable(block: pd.DataFrame) -> bool:

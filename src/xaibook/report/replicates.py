@@ -7,14 +7,13 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 from scipy import optimize, stats
 
 from xaibook.errors import unknown
 from xaibook.report.comparisons import cohens_d, p_text
 from xaibook.report.display import Shown
-from xaibook.report.statistics import Estimate
+from xaibook.report.statistics import Estimate, seed_interval, seed_moments
 from xaibook.report.tables import table
 
 if TYPE_CHECKING:
@@ -43,15 +42,12 @@ def seed_estimate(
 
     The interval is cut at `bounds`. With one seed, it speaks of new images alone.
     """
-    mean, error, freedom, count = _moments(values)
-    reach = float(stats.t.ppf((1 + level) / 2, freedom)) * error
-    low, high = np.clip([mean - reach, mean + reach], *bounds).tolist()
-    return Estimate(mean, low, high, count, len(values) - count)
+    return seed_interval(values, level, bounds)
 
 
 def detectable_gap(gaps: Any) -> float:
     """The true mean of `gaps`, images by seeds, that a two-sided test at 5% would find four times in five."""
-    _, error, freedom, _ = _moments(gaps)
+    _, error, freedom, _ = seed_moments(gaps)
     if math.isnan(error):
         return math.nan
     critical = stats.t.ppf(0.975, freedom)
@@ -63,7 +59,7 @@ def seed_table(pairs: Mapping[str, tuple[pd.DataFrame, pd.DataFrame]], caption: 
     """For each pair of tables of images by seeds: the difference, its paired test and its effect size."""
     rows = []
     for name, (first, second) in pairs.items():
-        mean, error, freedom, _ = _moments(gaps := first - second)
+        mean, error, freedom, _ = seed_moments(gaps := first - second)
         p = 2 * stats.t.sf(abs(mean) / error, freedom) if error else math.nan
         effect = cohens_d(first, second.reindex_like(first)).mean
         rows.append([name, seed_estimate(gaps), p_text(p), effect, detectable_gap(gaps)])
@@ -73,24 +69,3 @@ def seed_table(pairs: Mapping[str, tuple[pd.DataFrame, pd.DataFrame]], caption: 
         "test would find four times in five."
     )
     return table(rows, ["Comparison", "Difference", "p", "d", "Detectable"], f"{caption} {key}".strip())
-
-
-def _moments(values: Any) -> tuple[float, float, float, int]:
-    r"""The mean, its standard error, that error's degrees of freedom, and the number of whole rows.
-
-    In a two-way model with random effects, the variance of the mean of N by S values is
-    :math:`(MS_\mathrm{seed} + \max(MS_\mathrm{image} - MS_\mathrm{residual}, 0)) / NS`. The degrees of
-    freedom are Satterthwaite's.
-    """
-    cells = np.asarray(values, dtype=float)
-    cells = cells[~np.isnan(cells).any(1)]
-    count, seeds = cells.shape
-    if count < 2:
-        return float(cells.mean()) if count else math.nan, math.nan, math.nan, count
-    of_images, of_seeds, spare = seeds * cells.mean(1).var(ddof=1), 0.0, max(seeds - 1, 1)
-    if seeds > 1:
-        residuals = cells - cells.mean(0) - cells.mean(1, keepdims=True) + cells.mean()
-        of_images = max(of_images - (residuals**2).sum() / (count - 1) / spare, 0)
-        of_seeds = count * cells.mean(0).var(ddof=1)
-    total, spread = of_images + of_seeds, of_images**2 / (count - 1) + of_seeds**2 / spare
-    return float(cells.mean()), math.sqrt(total / cells.size), total**2 / spread if spread else spare, count

@@ -11,6 +11,8 @@ from xaibook.errors import InputError
 from xaibook.experiments.table import CURVE_COLUMNS, KEY, decode_settings
 from xaibook.report.names import without_seed
 
+TRAINING = "training"  # the column, and the index level, that counts a network's seeds from 0
+
 
 def select(table: pd.DataFrame, methods: Iterable[str | tuple[str, Mapping[str, Any]]]) -> pd.DataFrame:
     """The rows of some methods, each a name or a pair (name, the settings that differ from its defaults)."""
@@ -47,6 +49,49 @@ def over_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "ran
     A degenerate map first takes the random control's value and curve on its sample, or the number given.
     A sample that still lacks a value in any seed has none in the result.
     """
+    rows = _filled(table, degenerate)
+    rows["model"] = rows["model"].map(without_seed)
+    groups = rows.groupby(KEY, sort=False).indices
+    members, lacking = sorted(groups.values(), key=min), (rows["status"] != "ok").to_numpy()
+    merged = rows.iloc[[each[lacking[each].argmax()] for each in members]].reset_index(drop=True)
+    values = rows["value"].to_numpy()
+    merged["value"] = [values[each].mean() for each in members]
+    if "curve" in rows:
+        curves = rows["curve"].to_numpy()
+        merged["curve"] = [
+            np.mean(list(curves[each]), 0).tolist()
+            if all(isinstance(c, list) for c in curves[each])
+            else None
+            for each in members
+        ]
+    return merged.drop(columns="target")
+
+
+def with_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "random") -> pd.DataFrame:
+    """Gather classifiers that differ only in their seed under one name, and keep a row for each seed.
+
+    Args:
+        table: A long table.
+        degenerate: What a degenerate map scores: as the random control on its sample, or this number.
+
+    Returns:
+        The table with a column `training`. `Scores` then gives values by sample and training, and its
+        intervals, like those of `estimate`, count the seeds as well as the images.
+    """
+    rows = _filled(table, degenerate)
+    names = rows["model"].map(without_seed)
+    numbers = rows.groupby(names)["model"].transform(lambda models: pd.factorize(models)[0])
+    return rows.assign(model=names, **{TRAINING: numbers.astype(int)})
+
+
+def images_by_seeds(values: Any) -> pd.DataFrame | None:
+    """Values that are indexed by sample and training, as a table. None for any others."""
+    if isinstance(values, pd.Series) and TRAINING in values.index.names:
+        return values.astype(float).unstack(TRAINING) if len(values) else None
+    return None
+
+
+def _filled(table: pd.DataFrame, degenerate: Literal["random"] | float) -> pd.DataFrame:
     rows = table.reset_index(drop=True)
     curved = [column for column in CURVE_COLUMNS if column in rows]
     empty = rows["status"] == "degenerate"
@@ -57,22 +102,7 @@ def over_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "ran
         source[empty.to_numpy()] = _random_twins(rows, empty)
         for column in ["value", "status", *curved]:
             rows[column] = rows[column].to_numpy()[source]
-
-    rows["model"] = rows["model"].map(without_seed)
-    groups = rows.groupby(KEY, sort=False).indices
-    members, lacking = sorted(groups.values(), key=min), (rows["status"] != "ok").to_numpy()
-    merged = rows.iloc[[each[lacking[each].argmax()] for each in members]].reset_index(drop=True)
-    values = rows["value"].to_numpy()
-    merged["value"] = [values[each].mean() for each in members]
-    if curved:
-        curves = rows["curve"].to_numpy()
-        merged["curve"] = [
-            np.mean(list(curves[each]), 0).tolist()
-            if all(isinstance(c, list) for c in curves[each])
-            else None
-            for each in members
-        ]
-    return merged.drop(columns="target")
+    return rows
 
 
 def _random_twins(rows: pd.DataFrame, wanted: pd.Series) -> np.ndarray:

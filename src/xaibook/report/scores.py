@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import permutations
 from typing import Any
 
@@ -14,6 +14,7 @@ from xaibook.experiments.table import decode_settings
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.metrics.catalog import METRICS, MetricEntry
 from xaibook.report.names import backbone_title
+from xaibook.report.rows import TRAINING, images_by_seeds
 from xaibook.report.statistics import (
     Estimate,
     extreme,
@@ -21,16 +22,18 @@ from xaibook.report.statistics import (
     median_interval,
     rate_gap_interval,
     rate_interval,
+    seed_interval,
+    widened,
 )
 
 Cell = tuple[str, str]  # a backbone and a method
-_PHOTO = ["dataset", "sample"]
 
 
 class Scores:
     """The rows of `table` for one metric at the given settings. Data sets are pooled.
 
-    A backbone is named by its title ("ResNet-50") or as in the table. Intervals are 95%, over samples.
+    A backbone is named by its title ("ResNet-50") or as in the table. Intervals are 95%, over samples,
+    and over training seeds too if the table comes from `with_seeds`.
     """
 
     def __init__(self, table: pd.DataFrame, metric: str, **settings: Any) -> None:
@@ -41,11 +44,13 @@ class Scores:
             found = sorted({json.dumps(each) for each in variants.values()})
             raise InputError(f"The table has no {metric} at settings {settings}. It has: {found or 'none'}.")
         self.rows = rows.assign(backbone=rows["model"].map(backbone_title)).reset_index(drop=True)
-        if self.rows.duplicated(["backbone", "method", *_PHOTO]).any():
+        self._index = ["dataset", "sample", *[TRAINING] * (TRAINING in rows)]
+        if self.rows.duplicated(["backbone", "method", *self._index]).any():
             raise InputError(
                 "A sample has two rows for one backbone and method, and would count twice. "
-                "Keep one seed, and one set of each method's settings: see over_seeds and select."
+                "Keep one seed, and one set of each method's settings: see with_seeds and select."
             )
+        self._places = self.rows.groupby(["backbone", "method"]).indices
         self.metric = metric
         self.entry = METRICS.get(metric) or MetricEntry("", metric, "own", "higher", (-math.inf, math.inf))
         self.backbones: list[str] = list(self.rows["backbone"].unique())
@@ -55,12 +60,11 @@ class Scores:
 
     def cell(self, backbone: str, method: str) -> pd.DataFrame:
         """The rows of one backbone and method."""
-        rows = self.rows
-        return rows[(rows["backbone"] == backbone_title(backbone)) & (rows["method"] == method)]
+        return self.rows.iloc[self._places.get((backbone_title(backbone), method), [])]
 
     def mean(self, backbone: str, method: str, level: float = 0.95) -> Estimate:
         """The mean of the rows that are `ok`, with how many were not."""
-        return self._estimate(self.cell(backbone, method)["value"].to_numpy(), level)
+        return self._estimate(self.cell(backbone, method).set_index(self._index)["value"], level)
 
     def values(self, backbone: str, method: str) -> pd.Series:
         """The values by sample id. A degenerate map scores as the random control does."""
@@ -73,17 +77,17 @@ class Scores:
         rows = self.cell(backbone, method).dropna(subset="curve")
         if rows.empty:
             return {}
-        points = np.array(list(rows["curve"])).T
+        points = pd.DataFrame(list(rows["curve"]), rows.set_index(self._index).index)
         return {
-            at: mean_interval(each, bounds=(0, 1))
-            for at, each in zip(rows["fractions"].iloc[0], points, strict=True)
+            at: _interval(points[step], 0.95, (0, 1)) for step, at in enumerate(rows["fractions"].iloc[0])
         }
 
     def gap(self, first: Cell, second: Cell, level: float = 0.95) -> Estimate:
         """`first` less `second`, paired by sample. A degenerate map scores as the random control does."""
         one, other = self._ranked_values(*first).align(self._ranked_values(*second), join="inner")
-        gaps = (one - other).to_numpy()
-        return rate_gap_interval(gaps, level) if self.entry.is_hit_rate else mean_interval(gaps, level)
+        if self.entry.is_hit_rate:
+            return _interval(one - other, level, (-1, 1), rate_gap_interval)
+        return _interval(one - other, level, (-math.inf, math.inf))
 
     def smallest_gap(self, pairs: Sequence[tuple[Cell, Cell]]) -> Estimate:
         """The least of several gaps, with a Bonferroni-corrected interval. It needs all of them."""
@@ -130,7 +134,7 @@ class Scores:
         block = self._complete(backbone, sorted(self.methods))
         means = block.mean().sample(frac=1, random_state=seed)
         order = means.sort_values(ascending=self.entry.better == "lower", kind="stable").index
-        return {name: self._estimate(block[name].to_numpy()) for name in order}
+        return {name: self._estimate(block[name]) for name in order}
 
     def block(self, backbone: str, at_least: int = 1, *, controls: bool = True) -> pd.DataFrame:
         """Samples by methods, with no gaps, and signed so that higher is better.
@@ -140,26 +144,41 @@ class Scores:
         """
         methods = [name for name in self.methods if controls or name not in CONTROLS]
         block = self._complete(backbone, methods, at_least)
+        if TRAINING in self._index:
+            block = block.groupby(level=["dataset", "sample"], sort=False).mean()
         return block if self.entry.better == "higher" else -block
 
     def _complete(self, backbone: str, methods: Sequence[str], at_least: int = 1) -> pd.DataFrame:
         block = pd.DataFrame({name: self._ranked_values(backbone, name) for name in methods})
         return block.dropna(axis=1, thresh=at_least).dropna()
 
-    def _estimate(self, values: np.ndarray, level: float = 0.95) -> Estimate:
-        if self.entry.is_hit_rate:
-            return rate_interval(values, level)
-        return mean_interval(values, level, self.entry.bounds)
+    def _estimate(self, values: pd.Series, level: float = 0.95) -> Estimate:
+        return _interval(values, level, self.entry.bounds, rate_interval if self.entry.is_hit_rate else None)
 
     def _ranked_values(self, backbone: str, method: str) -> pd.Series:
         """Values by sample in which no method gains by failing."""
-        rows = self.cell(backbone, method).set_index(_PHOTO)
+        rows = self.cell(backbone, method).set_index(self._index)
         degenerate = rows["status"] == "degenerate"
         if not degenerate.any():
             return rows["value"]
-        chance = self.cell(backbone, "random").set_index(_PHOTO)["value"].reindex(rows.index)
+        chance = self.cell(backbone, "random").set_index(self._index)["value"].reindex(rows.index)
         if chance[degenerate].isna().any():
             raise InputError(
                 f'{method} has degenerate maps. To rank it, add the "random" control to the audit.'
             )
         return rows["value"].mask(degenerate, chance)
+
+
+def _interval(
+    values: pd.Series,
+    level: float,
+    bounds: tuple[float, float],
+    of_hits: Callable[[np.ndarray, float], Estimate] | None = None,
+) -> Estimate:
+    if (cells := images_by_seeds(values)) is None:
+        return (
+            of_hits(values.to_numpy(), level) if of_hits else mean_interval(values.to_numpy(), level, bounds)
+        )
+    found = seed_interval(cells, level, bounds)
+    # Hits that never vary would get no width from their spread alone.
+    return widened(found, of_hits(cells.to_numpy().mean(1), level)) if of_hits else found

@@ -8,7 +8,6 @@ from itertools import zip_longest
 import pandas as pd
 
 from xaibook.explainers.catalog import CONTROLS, METHODS
-from xaibook.report.claims import NUMBERS
 from xaibook.report.display import Shown
 from xaibook.report.names import backbone_title, dataset_title, method_title, without_seed
 from xaibook.report.scores import Scores
@@ -21,12 +20,12 @@ def published_value(published: Published, backbone: str, method: str) -> float |
     return published.get((backbone, method), published.get(("all", method)))
 
 
-def _html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: str, kind: str = "") -> Shown:
+def _html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: str) -> Shown:
     """`rows` hold HTML; the header and the caption are text."""
     head = "".join(f'<th scope="col">{escape(str(name))}</th>' for name in header)
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
     return Shown(
-        f'<div class="xb-table {kind}" style="overflow-x:auto" tabindex="0">'
+        '<div class="xb-table" style="overflow-x:auto" tabindex="0">'
         f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
         f'</div><p class="xb-caption">{escape(caption)}</p>',
         caption,
@@ -134,41 +133,3 @@ def status_table(rows: pd.DataFrame) -> Shown:
         listed.append([reason, dataset_title(dataset), " on ".join(parts), group["sample"].nunique()])
     caption = f"{len(unscored):,} of the {len(rows):,} rows have no value."
     return table(listed, ["Reason", "Data", "Affects", "Images"], caption)
-
-
-def ledger_table(ledger: pd.DataFrame) -> Shown:
-    """Claims with their verdicts. Each claim opens to show the reason."""
-    if ledger.empty:
-        text = "This run gives no verdicts: the quick profile has too few images for any."
-        return Shown(f"<p>{text}</p>", text)
-    rows = []
-    for claim in ledger.astype(dict.fromkeys(NUMBERS, float)).itertuples():
-        rows.append(
-            [
-                f"<details><summary><b>{escape(claim.id)}.</b> {escape(claim.claim)}</summary>"
-                f"<small>{escape(claim.reason)}</small></details>",
-                "–" if math.isnan(claim.published) else rounded(claim.published),
-                _estimate(Estimate(claim.measured, claim.low, claim.high, claim.n)),
-                verdict_chip(claim.verdict, getattr(claim, "evidence", "")),
-            ]
-        )
-    caption = (
-        f"{tally(ledger)}. Where a claim compares two scores, the numbers are their "
-        "difference. Open a claim to see what was measured."
-    )
-    return _html_table(["Claim", "Paper", "Measured", "Verdict"], rows, caption, "xb-ledger")
-
-
-def verdict_chip(verdict: str, address: str = "") -> str:
-    """HTML for a verdict, which links to its evidence if it has an `address`."""
-    chip = f'<span class="xb-verdict xb-{escape(verdict.replace(" ", "-"))}">{escape(verdict)}</span>'
-    return (
-        f'<a class="xb-evidence" href="{escape(address)}" title="The evidence">{chip}</a>'
-        if address
-        else chip
-    )
-
-
-def tally(ledger: pd.DataFrame) -> str:
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in ledger["verdict"].value_counts().items())
-    return f"{len(ledger)} claims: {counts}"

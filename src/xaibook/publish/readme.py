@@ -1,0 +1,92 @@
+"""The README's findings, written from the ledger by `python -m xaibook.publish.readme`."""
+
+import re
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from xaibook import paths
+from xaibook.publish.digest import PAPER_TITLES, gathered_ledger
+from xaibook.report.ledger import complete, outcome_counts
+from xaibook.report.statistics import as_published
+
+FIGURE = ".github/outcomes.png"
+# For each paper: one of its own claims, and the test of ours that says most about it.
+_QUOTED = {
+    "transfer": ("2a", "1b"),
+    "wafer": ("1a", "19b"),
+    "bicam": ("1a", "1f"),
+    "ascent": ("2a", "3d"),
+    "fact": ("1a", "3f"),
+}
+_SECTION = re.compile(r"(?<=<!-- findings -->\n).*(?=<!-- end of findings -->)", re.DOTALL)
+_COLOURS = {
+    "agrees": "#77AADD",
+    "other size": "#BBCC33",
+    "no effect": "#EEDD88",
+    "opposite": "#EE8866",
+    "underpowered": "#FFAABB",
+    "not run": "#DDDDDD",
+}
+
+
+def with_findings(readme: str, ledger: pd.DataFrame) -> str:
+    rows = {(row.paper, row.id): row for row in complete(ledger).itertuples()}
+    lines = [
+        f"- **{PAPER_TITLES[paper]}.** " + " ".join(_sentence(rows[paper, claim]) for claim in claims)
+        for paper, claims in _QUOTED.items()
+    ]
+    picture = f'<img src="{FIGURE}" width="560" alt="{description(ledger)}">'
+    return _SECTION.sub(lambda _: "\n".join([*lines, "", picture, ""]), readme)
+
+
+def _sentence(row: Any) -> str:
+    numbers = [row.reading] if row.n else []
+    if row.n and pd.notna(row.published) and " of " not in row.reading:
+        numbers.append(f"published {as_published(row.published)}")
+    numbers += [
+        f"{part['name']} {part['reading'].partition(' ')[0]}"
+        for part in row.parts
+        if part["name"].startswith("τ")
+    ]
+    return f"“{row.claim}”: *{row.words}*" + (f" ({'; '.join(numbers)})." if numbers else ".")
+
+
+def _counts(ledger: pd.DataFrame) -> dict[str, dict[str, int]]:
+    return {PAPER_TITLES[paper]: outcome_counts(rows) for paper, rows in ledger.groupby("paper", sort=False)}
+
+
+def description(ledger: pd.DataFrame) -> str:
+    listed = (
+        f"{title}: " + ", ".join(f"{name} {count}" for name, count in counts.items())
+        for title, counts in _counts(ledger).items()
+    )
+    return f"Bar chart of each paper's claims by outcome. {'. '.join(listed)}."
+
+
+def outcome_figure(ledger: pd.DataFrame) -> Figure:
+    counts = pd.DataFrame(_counts(ledger)).T.reindex(columns=list(_COLOURS)).fillna(0)
+    figure = Figure((7, 2.7), layout="constrained")
+    axes = figure.subplots()
+    starts = counts.cumsum(axis=1) - counts
+    for outcome, colour in _COLOURS.items():
+        bars = axes.barh(counts.index, counts[outcome], left=starts[outcome], color=colour, label=outcome)
+        axes.bar_label(bars, [f"{each:.0f}" if each else "" for each in counts[outcome]], label_type="center")
+    axes.invert_yaxis()
+    axes.set_xlabel("The paper's own claims, tested at a smaller scale or on an analogue")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right", ncols=2, fontsize=9)
+    return figure
+
+
+def main() -> None:
+    ledger, readme = gathered_ledger(paths.results_dir()), paths.project_dir() / "README.md"
+    readme.write_text(with_findings(readme.read_text("utf-8"), ledger), "utf-8")
+    outcome_figure(ledger).savefig(
+        readme.parent / FIGURE, dpi=160, metadata={"Description": description(ledger)}
+    )
+
+
+if __name__ == "__main__":
+    main()
