@@ -91,6 +91,7 @@ def test_only_a_papers_claim_under_a_matched_baseline_is_contradicted(
     row = judged(chapter, name, BACKWARDS, baseline=baseline)
     assert (row.outcome, row.verdict, bool(row.baseline)) == ("opposite", verdict, baseline is MATCHED)
     assert words in chapter.verdicts()._repr_html_()
+    assert ("1 did not carry over" in tally(chapter.conclude())) == (name == "2")
 
 
 def test_a_row_names_only_the_departures_that_touch_it(chapter):
@@ -149,7 +150,7 @@ def test_a_chapter_must_judge_every_claim(chapter):
 
 def test_our_own_tests_leave_the_tally_and_a_claim_stays_text(chapter):
     judged(chapter, "3", -BACKWARDS)
-    assert tally(chapter.conclude()) == "4 claims of the paper: not run 4. 1 test of our own"
+    assert tally(chapter.conclude()) == "4 claims of the paper: 4 not run; and 1 test of our own"
     assert "&lt;b&gt;B" in chapter.verdicts()._repr_html_()
 
 

@@ -52,7 +52,7 @@ def _evidence() -> dict[str, dict[str, str]]:
         if not (paths.project_dir() / "data" / "published" / f"{name}_claims.csv").is_file():
             continue
         claims = read_published(f"{name}_claims").set_index("id")
-        sections = claims.reindex(columns=["section"])["section"].fillna("")
+        sections = claims.reindex(columns=["section"])["section"].astype(object).fillna("")
         if absent := set(sections) - {"", *chapters()[name].headings()}:
             raise InputError(f"{name}_claims.csv names sections that {name}.ipynb lacks: {sorted(absent)}.")
         found[name] = {

@@ -24,8 +24,10 @@ _SECTION = re.compile(r"(?<=<!-- findings -->\n).*(?=<!-- end of findings -->)",
 _COLOURS = {
     "agrees": "#77AADD",
     "other size": "#BBCC33",
-    "no effect": "#EEDD88",
-    "opposite": "#EE8866",
+    "did not carry over": "#EEDD88",
+    "contradicted": "#EE8866",
+    "no effect": "#99DDFF",
+    "opposite": "#44BB99",
     "underpowered": "#FFAABB",
     "not run": "#DDDDDD",
 }
@@ -66,15 +68,18 @@ def description(ledger: pd.DataFrame) -> str:
 
 
 def outcome_figure(ledger: pd.DataFrame) -> Figure:
-    counts = pd.DataFrame(_counts(ledger)).T.reindex(columns=list(_COLOURS)).fillna(0)
+    counts = (
+        pd.DataFrame(_counts(ledger)).T.reindex(columns=list(_COLOURS)).dropna(axis=1, how="all").fillna(0)
+    )
     figure = Figure((7, 2.7), layout="constrained")
     axes = figure.subplots()
     starts = counts.cumsum(axis=1) - counts
-    for outcome, colour in _COLOURS.items():
+    for outcome in counts:
+        colour = _COLOURS[outcome]
         bars = axes.barh(counts.index, counts[outcome], left=starts[outcome], color=colour, label=outcome)
         axes.bar_label(bars, [f"{each:.0f}" if each else "" for each in counts[outcome]], label_type="center")
     axes.invert_yaxis()
-    axes.set_xlabel("The paper's own claims, tested at a smaller scale or on an analogue")
+    axes.set_xlabel("The paper's own claims")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right", ncols=2, fontsize=9)
     return figure

@@ -7,7 +7,7 @@ import pandas as pd
 
 from xaibook.report.claims import COLUMNS, NUMBERS
 from xaibook.report.display import Shown
-from xaibook.report.outcomes import OUTCOMES, in_words
+from xaibook.report.outcomes import NOT_CARRIED, OUTCOMES, in_words
 from xaibook.report.statistics import Estimate, as_published
 
 _NONE = "This run gives no verdicts: the quick profile has too few images for any."
@@ -133,7 +133,8 @@ def _row(row: Any) -> str:
     cells = [
         f"<b>{escape(row.id)}.</b> {escape(row.claim)}."
         f'<div class="xb-detail">{quantity}{parts * (not many)}'
-        f"<details><summary>{'Why, and every part' if many else 'Why'}</summary>"
+        f"<details{' open' * (not row.n and not row.evidence)}>"
+        f"<summary>{'Why, and every part' if many else 'Why'}</summary>"
         f"{parts * many}{escape(' '.join(filter(None, why)))}</details></div>",
         "–" if pd.isna(row.published) else as_published(row.published),
         f'<span class="xb-number xb-deciding">{measured}</span><br>'
@@ -163,15 +164,20 @@ def chip(words: str, kind: str, address: str) -> str:
 
 
 def outcome_counts(ledger: pd.DataFrame) -> dict[str, int]:
-    """How many of the papers' own claims have each outcome."""
-    counts = complete(ledger).query("source != 'ours'")["outcome"].value_counts()
-    return {name: int(counts[name]) for name in dict.fromkeys([*OUTCOMES, *counts.index]) if name in counts}
+    """The papers' own claims by outcome. A failure on an analogue is counted as no more than that."""
+    rows = complete(ledger).query("source != 'ours'")
+    kinds = rows["outcome"].mask(rows["verdict"] == "contradicted", "contradicted")
+    kinds = kinds.mask(rows["words"].str.startswith(NOT_CARRIED), NOT_CARRIED)
+    counts = kinds.value_counts()
+    order = dict.fromkeys([*OUTCOMES[:2], NOT_CARRIED, "contradicted", *OUTCOMES, *counts.index])
+    return {name: int(counts[name]) for name in order if name in counts}
 
 
 def tally(ledger: pd.DataFrame) -> str:
     counts = outcome_counts(ledger)
     total = sum(counts.values())
-    listed = ", ".join(f"{name} {count}" for name, count in counts.items())
+    words = {"agrees": "in agreement", "other size": "of another size", "no effect": "with no effect"}
+    listed = ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.items())
     theirs = [f"{total} claim{'s' * (total > 1)} of the paper: {listed}"] * bool(total)
     own = len(ledger) - total
-    return ". ".join(theirs + [f"{own} test{'s' * (own > 1)} of our own"] * bool(own))
+    return "; and ".join(theirs + [f"{own} test{'s' * (own > 1)} of our own"] * bool(own))

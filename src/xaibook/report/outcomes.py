@@ -12,6 +12,7 @@ from xaibook.report.statistics import Estimate
 OUTCOMES = ["agrees", "other size", "no effect", "opposite", "underpowered", "not run"]
 VERDICTS = ["reproduced", "supported", "contradicted", "inconclusive", "not run"]
 SOURCES = ["paper", "summary", "ours"]
+NOT_CARRIED = "did not carry over"
 TESTS = ["above", "below", "at least", "at most", "equivalent", "value"]
 OTHER_SIZE = 2  # an effect is of another size if its whole interval is this factor from the published one
 MOST_PLANNED = 100_000
@@ -142,5 +143,5 @@ def in_words(outcome: str, source: str, fidelity: str, verdict: str) -> str:
     if outcome == "agrees":
         return {"same": "reproduced", "smaller": "holds in a smaller run"}.get(fidelity, "carried over")
     if fidelity == "analogue" and outcome in ("no effect", "opposite"):
-        return f"did not carry over: {outcome}"
+        return f"{NOT_CARRIED}: {outcome}"
     return outcome + {"smaller": ", in a smaller run", "analogue": ", in an analogue"}.get(fidelity, "")
