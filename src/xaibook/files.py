@@ -1,10 +1,11 @@
-"""Writes that either happen whole or not at all."""
+"""Writes that either happen whole or not at all, and files that carry their checksum in their name."""
 
+import hashlib
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from xaibook.errors import InputError
@@ -42,3 +43,39 @@ def replacing(target: Path) -> Iterator[Path]:
         if draft.is_dir():
             shutil.rmtree(draft)
         draft.unlink(missing_ok=True)
+
+
+def write_checked(stem: Path, suffix: str, content: bytes) -> Path:
+    """Write `content` to `<stem>-<checksum><suffix>`. Unlike Parquet's own, it covers every byte."""
+    target = stem.with_name(f"{stem.name}-{_checksum(content)}{suffix}")
+    with replacing(target) as draft:
+        draft.write_bytes(content)
+    return target
+
+
+def read_checked(path: Path) -> bytes | None:
+    """Read a file of `write_checked`. Returns None if it is damaged, unreadable or gone."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    return content if _checksum(content) == path.stem.rpartition("-")[2] else None
+
+
+def listed(folder: Path, pattern: str) -> list[Path]:
+    """The sorted matches of `pattern` in a cache's folder, or none if the folder cannot be read."""
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []
+
+
+def discard(*files: Path) -> None:
+    """Delete files from a cache, which may be read-only or have lost them to another process."""
+    for path in files:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

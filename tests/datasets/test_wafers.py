@@ -62,6 +62,26 @@ def test_both_official_forms_load_and_are_converted_once(tmp_path, monkeypatch, 
     assert xb.load_dataset("wm811k", root=tmp_path).ids == data.ids
 
 
+def test_a_converted_copy_with_any_bit_flipped_is_converted_again(tmp_path):
+    expected = (copy := wm811k_pickle.converted(PICKLES / "python3-pandas1.5.pkl")).read_bytes()
+    for at in range(0, len(expected), 97):
+        copy.write_bytes(expected[:at] + bytes([expected[at] ^ 16]) + expected[at + 1 :])
+        assert wm811k_pickle.converted(PICKLES / "python3-pandas1.5.pkl").read_bytes() == expected
+
+
+@pytest.mark.parametrize("name", ["a[b]*?{c}", 'it\'s "é" 日本 50%20', "label=Loc/group=7", ".hidden/_x"])
+def test_any_folder_name_can_hold_the_data(tmp_path, monkeypatch, name):
+    for variable in ("XAIBOOK_DATA", "XAIBOOK_CACHE"):
+        monkeypatch.setenv(variable, str(tmp_path / name))
+    (root := tmp_path / name / "wm811k").mkdir(parents=True)
+    shutil.copy(PICKLES / "python3-pandas1.5.pkl", root / "LSWMD.pkl")
+    labels = xb.load_dataset("wm811k").labels
+    assert sorted(CLASSES[each] for each in labels.values()) == ["Edge-Loc", "Near-full", "none", "none"]
+    shutil.copy(wm811k_pickle.converted(root / "LSWMD.pkl"), root / "maps.parquet")
+    (root / "LSWMD.pkl").unlink()
+    assert xb.load_dataset("wm811k").labels == labels
+
+
 def test_the_old_pickle_names_a_module_that_pandas_no_longer_has():
     assert b"pandas.indexes.base" in (PICKLES / "python2-pandas0.19.pkl").read_bytes()
 

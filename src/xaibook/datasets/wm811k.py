@@ -76,7 +76,8 @@ def _find(root: Path) -> Path | None:
 @lru_cache(maxsize=1)
 def _read(path: Path, changed_at: int) -> _Maps:
     try:
-        table = pq.read_table(path, columns=_COLUMNS, page_checksum_verification=True).to_pydict()
+        with path.open("rb") as file:  # given a path, Arrow needs UTF-8 and may read key=value as a column
+            table = pq.read_table(file, columns=_COLUMNS, page_checksum_verification=True).to_pydict()
         dies: dict[str, np.ndarray] = {}
         twins: dict[str, int] = {}
         for height, width, content in zip(table["height"], table["width"], table["map"], strict=True):

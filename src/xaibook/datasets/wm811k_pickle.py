@@ -1,6 +1,8 @@
 """Kaggle's LSWMD.pkl and MIR Lab's WM811K.pkl, converted once: each is 2 GB, and mostly unlabelled."""
 
+import io
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +14,27 @@ from xaibook import paths
 from xaibook.datasets.frames import read_columns
 from xaibook.datasets.wafers import CLASSES
 from xaibook.errors import InputError
-from xaibook.files import replacing
+from xaibook.files import listed, read_checked, write_checked
 from xaibook.seeding import fingerprint
 
 FORMAT_VERSION = 1
 
 
 def converted(pickled: Path) -> Path:
-    """The labelled maps as Parquet, in the cache. A changed pickle or a truncated copy is converted anew."""
+    """The labelled maps as Parquet, in the cache. A changed pickle or a damaged copy is converted anew."""
     about = pickled.stat()
     name = fingerprint(str(pickled.resolve()), about.st_size, about.st_mtime_ns)
-    target = paths.cache_dir() / f"wm811k-v{FORMAT_VERSION}" / f"{name}.parquet"
-    try:
-        pq.read_metadata(target)
-    except (OSError, pa.ArrowException):
-        print(
-            f"Converting {pickled.name}, once. The official file needs about 4 GB of memory.", file=sys.stderr
-        )
-        table = _labelled(pickled)
-        with replacing(target) as draft:
-            pq.write_table(table, draft, compression="zstd", write_page_checksum=True)
-    return target
+    folder = paths.cache_dir() / f"wm811k-v{FORMAT_VERSION}"
+    for copy in listed(folder, f"{name}-*.parquet"):
+        if read_checked(copy) is not None:
+            return copy
+    # Version 0.1.0 wrote no checksum in the name, so such a copy has only those of its pages.
+    with suppress(OSError, pa.ArrowException), (copy := folder / f"{name}.parquet").open("rb") as file:
+        pq.ParquetFile(file, page_checksum_verification=True).scan_contents()
+        return copy
+    print(f"Converting {pickled.name}, once. The official file needs about 4 GB of memory.", file=sys.stderr)
+    pq.write_table(_labelled(pickled), content := io.BytesIO(), compression="zstd", write_page_checksum=True)
+    return write_checked(folder / name, ".parquet", content.getvalue())
 
 
 def _labelled(pickled: Path) -> pa.Table:

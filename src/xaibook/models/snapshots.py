@@ -1,15 +1,16 @@
 """Training checkpoints in the cache, from which an interrupted run goes on."""
 
-import hashlib
 import io
+import pickle
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from xaibook import paths
-from xaibook.files import replacing
+from xaibook.files import discard, listed, read_checked, write_checked
 from xaibook.seeding import fingerprint
 
 FORMAT_VERSION = 1
@@ -25,39 +26,30 @@ class Snapshots:
     def save(self, step: int, state: dict[str, Any]) -> None:
         """Keep `state`: state dicts, tensors and plain values. A full disk warns, and training goes on."""
         torch.save(state, content := io.BytesIO())
-        target = self.folder / f"{step:012}-{_checksum(content.getvalue())}.pt"
         try:
-            with replacing(target) as draft:
-                draft.write_bytes(content.getvalue())
+            target = write_checked(self.folder / f"{step:012}", ".pt", content.getvalue())
         except OSError as error:
+            # One text for every run and step, so that Python shows it once.
             warnings.warn(
-                f"Cannot save a checkpoint in {self.folder} ({error.strerror}). Free some space, or point "
-                "XAIBOOK_CACHE elsewhere.",
-                stacklevel=2,
+                f"Cannot save a checkpoint in {paths.cache_dir()} ({error.strerror}). Free some space, or "
+                "point XAIBOOK_CACHE elsewhere.",
+                stacklevel=1,
             )
             return
-        for path in [each for each in self._newest_first() if each <= target][KEPT:]:
-            path.unlink(missing_ok=True)
+        discard(*[each for each in self._newest_first() if each <= target][KEPT:])
 
     def latest(self) -> tuple[int, dict[str, Any]] | None:
         """The last intact step and its state, on the CPU."""
         for path in self._newest_first():
-            step, _, checksum = path.stem.partition("-")
-            try:
-                content = path.read_bytes()
-            except OSError:
-                continue  # another run has just replaced it
-            if _checksum(content) == checksum:
-                return int(step), torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            if (content := read_checked(path)) is not None:
+                # Another version of torch may have saved what this one cannot load.
+                with suppress(pickle.UnpicklingError, RuntimeError, ValueError):
+                    step = int(path.stem.partition("-")[0])
+                    return step, torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         return None
 
     def clear(self) -> None:
-        for path in self._newest_first():
-            path.unlink(missing_ok=True)
+        discard(*self._newest_first())
 
     def _newest_first(self) -> list[Path]:
-        return sorted(self.folder.glob("[0-9]*.pt"), reverse=True)
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+        return listed(self.folder, "[0-9]*.pt")[::-1]
