@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from xaibook.hashing import array_parts
+
 
 def derive_seed(seed: int, sample: str, purpose: str) -> int:
     digest = hashlib.sha256(json.dumps([int(seed), sample, purpose]).encode()).digest()
@@ -34,12 +36,26 @@ def global_seed(seed: int) -> Iterator[None]:
 
 
 def fingerprint(*parts: object) -> str:
-    """A short hash of tensors (shape, type and every byte) and of plain values."""
+    """A short hash of plain values, and of tensors and arrays (shape, type and every byte) at any depth."""
     digest = hashlib.sha256()
     for part in parts:
-        if isinstance(part, torch.Tensor):
-            digest.update(f"{tuple(part.shape)}{part.dtype}".encode())
-            digest.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        else:
+        if not _is_array(part):
             digest.update(repr(part).encode() + b"\0")
+        for array in _arrays_in(part):  # a repr abbreviates and rounds them
+            for piece in array_parts(array):
+                digest.update(piece)
     return digest.hexdigest()[:16]
+
+
+def _is_array(part: object) -> bool:
+    readable = hasattr(type(part), "__array__") or hasattr(type(part), "__array_interface__")
+    return readable and not isinstance(part, np.generic)
+
+
+def _arrays_in(part: object) -> Iterator[object]:
+    if isinstance(part, list | tuple | dict):
+        for item in part.values() if isinstance(part, dict) else part:
+            if not isinstance(item, str | int | float):
+                yield from _arrays_in(item)
+    elif _is_array(part):
+        yield part

@@ -1,17 +1,15 @@
 """The settings of a method, a metric or a loader are its keyword-only arguments."""
 
-import hashlib
 import inspect
 import math
-import re
 from collections.abc import Callable, Mapping
-from functools import partial
 from importlib import import_module
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Literal, NewType, Union, get_args, get_origin
 
 from xaibook.errors import InputError, unknown
+from xaibook.hashing import source_version as source_version
 
 Seed = NewType("Seed", int)  # unlike a count, it may be 0
 ZeroOrMore = Seed
@@ -71,20 +69,3 @@ def _checked_as_any(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
         except InputError as error:
             wanted.append(str(error).removeprefix(f"{name} must be ").removesuffix(f", not {value!r}."))
     raise InputError(f"{name} must be {' or '.join(wanted)}, not {value!r}.")
-
-
-def source_version(function: Any) -> str:
-    """A hash of a plug-in's own source, so that editing it does not bring back its former rows."""
-    if isinstance(function, partial):
-        text = f"{source_version(function.func)}{function.args}{function.keywords}"
-    elif hasattr(function, "evaluate_batch") and not isinstance(function, type):
-        # A Quantus metric's settings are its attributes, beside the scores that it gathers.
-        given = {key: value for key, value in vars(function).items() if "evaluation_scores" not in key}
-        text = source_version(type(function)) + re.sub(" at 0x[0-9a-f]+", "", repr(sorted(given.items())))
-    else:
-        try:
-            text = inspect.getsource(function)
-        except (OSError, TypeError):
-            code = getattr(function, "__code__", None)
-            text = f"{code.co_code}{code.co_consts}{code.co_names}" if code else type(function).__qualname__
-    return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -16,11 +16,12 @@ import xaibook as xb
 from xaibook.experiments import collector
 from xaibook.models.snapshots import Snapshots
 
-task, log, output = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
-log.write_text("")
+task, output = sys.argv[1], Path(sys.argv[3])
+Path(sys.argv[2]).write_text("")
 
 
 def note():
+    log = Path(sys.argv[2])  # as a global, it would be part of the plug-in's key
     if len(log.read_text()) == int(os.environ.get("STALL", -1)):
         print("stalled", flush=True)
         time.sleep(120)
