@@ -1,14 +1,20 @@
 from dataclasses import replace
 from unittest.mock import Mock
 
+import numpy as np
 import pandas as pd
 import pytest
-from helpers import corner_mask, recording, samples, small_vit
+import torch
+from helpers import corner_mask, recording, samples, small_cnn, small_vit
+from PIL import Image
 
 import xaibook as xb
 from xaibook.experiments.cache import RowCache
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
+from xaibook.models.model import Model
+from xaibook.models.snapshots import Snapshots
+from xaibook.seeding import fingerprint
 
 
 def counted(network=None, name="net", methods="saliency", metrics="ebpg", data=None, **options):
@@ -120,3 +126,91 @@ def test_a_cache_that_cannot_be_written_loses_no_result(tmp_path):
     (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match="XAIBOOK_CACHE"):
         assert counted()[0]["status"].tolist() == ["ok", "ok"]
+
+
+def test_a_cache_that_cannot_be_written_warns_once(tmp_path):
+    (tmp_path / "cache").touch()
+    with pytest.warns(UserWarning, match="XAIBOOK_CACHE") as caught:
+        counted(data=samples(3), batch_size=1)
+    assert len(caught) == 1
+    options = {"methods": "saliency", "metrics": "ebpg", "progress": False}
+    report = xb.audit_report(Model(small_cnn(), "named"), samples(3), **options)
+    assert sum("Cannot write" in note for note in report.notes) == 1
+
+
+def with_hole(value):
+    """Two of these have one repr, which shows only an array's edges."""
+    array = np.ones((64, 64), np.uint8)
+    array[30, 30] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.asarray,
+        np.asfortranarray,
+        Image.fromarray,
+        pd.DataFrame,
+        lambda array: array.astype(object),
+        lambda array: [array],
+        lambda array: {"nested": (torch.from_numpy(array),)},
+    ],
+)
+def test_a_fingerprint_covers_every_element_of_an_array(form):
+    assert fingerprint(form(with_hole(0))) != fingerprint(form(with_hole(1)))
+    assert fingerprint(form(with_hole(0))) == fingerprint(form(with_hole(0)))
+
+
+def test_a_fingerprint_covers_an_arrays_shape_and_type():
+    arrays = [
+        np.zeros(4),
+        np.zeros((2, 2)),
+        np.zeros(4, np.int64),
+        np.zeros((0, 4)),
+        np.zeros(()),
+        np.zeros(1),
+    ]
+    assert len({fingerprint(each) for each in arrays}) == len(arrays)
+
+
+def test_another_numpy_mask_is_another_sample():
+    def value(hole, **options):
+        data = [xb.Sample("a", torch.linspace(0, 1, 3 * 64 * 64).view(3, 64, 64), mask=with_hole(hole))]
+        return counted(small_cnn(), data=data, **options)[0]["value"].item()
+
+    assert value(1) != value(0) == value(0, cache=False)
+
+
+def test_a_named_module_is_cached_under_its_forward_and_its_attributes():
+    def scaled(power, factor):
+        class Scaled(torch.nn.Module):
+            def forward(self, images):
+                return self.factor * self.inner(images**power)
+
+        network = Scaled()
+        network.inner, network.factor = small_cnn(), factor
+        return network
+
+    computed = [counted(scaled(*each))[1] > 0 for each in [(1, 1), (1, 1), (2, 1), (1, 2)]]
+    assert computed == [True, False, True, True]
+
+
+@pytest.mark.parametrize("name", ["a[b]*?{c}", 'it\'s "é" 日本 50%20', "status=failed/value=7", ".hidden/_x"])
+def test_any_folder_name_can_hold_the_cache(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("XAIBOOK_CACHE", str(tmp_path / name))
+    first, again = counted(), counted()
+    pd.testing.assert_frame_equal(again[0], first[0])
+    assert again[1] == 0 < first[1]
+    Snapshots("run").save(3, {"loss": 0.5})
+    assert Snapshots("run").latest() == (3, {"loss": 0.5})
+
+
+def test_a_checkpoint_that_is_damaged_or_holds_more_than_weights_gives_way_to_the_one_before():
+    snapshots = Snapshots("run")
+    snapshots.save(1, {"loss": 0.5})
+    snapshots.save(2, {"loss": np.random.default_rng()})
+    assert snapshots.latest() == (1, {"loss": 0.5})
+    first = min(snapshots.folder.iterdir())
+    first.write_bytes(first.read_bytes().replace(b"loss", b"lose"))
+    assert snapshots.latest() is None

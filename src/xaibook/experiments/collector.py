@@ -9,12 +9,20 @@ from xaibook.experiments.earlier import Earlier
 from xaibook.experiments.plan import Plan, Subject
 from xaibook.experiments.table import KEY, Row
 from xaibook.experiments.worker import Job, Result, outcome_of
+from xaibook.hashing import network_version
 from xaibook.metrics.case import Outcome
 from xaibook.metrics.catalog import MACHINE_METRICS
+from xaibook.models.model import Model
 from xaibook.seeding import fingerprint
 
-# Rows are written once they hold this much work. One at a time would fill the cache with tiny files.
+# Rows are written once they hold this much work, since each write waits for the disk.
 FLUSH_SECONDS = 1.0
+
+
+def open_cache(model: Model, weights: str, suffix: str = "") -> RowCache | None:
+    """The cached rows of a model's weights and of its user's code. None if that code cannot be hashed."""
+    code = network_version(model.network)
+    return None if code is None else RowCache("-".join(filter(None, [weights, code, suffix])))
 
 
 class Collector:

@@ -11,8 +11,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from xaibook.errors import InputError, WeightsUnavailable, XaibookError
-from xaibook.experiments.cache import RowCache
-from xaibook.experiments.collector import Collector
+from xaibook.experiments.collector import Collector, open_cache
 from xaibook.experiments.earlier import Earlier
 from xaibook.experiments.plan import Plan, Recipe, Targets, make_plan
 from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, Row, as_table
@@ -123,7 +122,7 @@ def compute(
                 machine = cluster.hardware if cluster else hardware(model.device)
                 result.weight_fingerprints[subject.name] = weights
                 result.hardware.add(machine)
-                collector.store = RowCache(weights) if cache and subject.cached else None
+                collector.store = open_cache(model, weights) if cache and subject.cached else None
                 collector.weights, collector.earlier = weights, earlier
                 batches = collector.batches(dataset, batch_size, f"{machine}, batches of {batch_size}")
                 if cluster:

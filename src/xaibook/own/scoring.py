@@ -15,8 +15,7 @@ from tqdm import tqdm
 from xaibook.datasets.folder import BadAnnotation, storable
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import describe
-from xaibook.experiments.cache import RowCache
-from xaibook.experiments.collector import Collector
+from xaibook.experiments.collector import Collector, open_cache
 from xaibook.experiments.plan import Plan, Recipe
 from xaibook.experiments.table import COLUMNS, DTYPES, Row
 from xaibook.experiments.worker import Worker
@@ -73,7 +72,7 @@ class Scorer:
         self.dataset = plan.load_data()
         self.worker = _KeepingWorker(plan.recipe, model, batch_size)
         self.machine = hardware(model.device)
-        self.weights = model.fingerprint() if self.subject.cached else None
+        self.store = open_cache(model, model.fingerprint(), "by-image") if self.subject.cached else None
 
     def score_all(self, *, progress: bool) -> Scored:
         found, seen, times, told = Scored(), set[str](), list[float](), not progress
@@ -123,7 +122,7 @@ class Scorer:
         """Whether it took any work: the cache may have all of its rows."""
         pixels, worked = fingerprint(sample.image), False
         collector = Collector(self.plan, self.subject, [pixels])
-        collector.store = RowCache(f"{self.weights}-by-image/{pixels}") if self.weights else None
+        collector.store = self.store
         alone = Dataset(self.dataset.name, [pixels], lambda _: replace(sample, id=pixels))
         for jobs in collector.batches(alone, 1, f"{self.machine}, batches of {self.worker.limit.size}"):
             collector.take(self.worker.work(jobs))
