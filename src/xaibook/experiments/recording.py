@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError, describe
+from xaibook.experiments.checksum import table_checksum
 from xaibook.files import replacing
 
 FORMAT_VERSION = 1
@@ -27,11 +28,10 @@ class Recording:
 
     def checksums(self) -> dict[str, str]:
         """Hashes of the values rather than of the files, which another Parquet writer would change."""
-        rows = {name: _plain_rows(table) for name, table in self.tables.items()} | {"claims": self.claims}
-        contents = {
-            name: json.dumps(each, sort_keys=True).encode() for name, each in rows.items()
-        } | self.files
-        return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+        contents = {"claims": json.dumps(self.claims, sort_keys=True).encode()} | self.files
+        return {name: table_checksum(table) for name, table in self.tables.items()} | {
+            name: hashlib.sha256(content).hexdigest() for name, content in contents.items()
+        }
 
     def altered(self) -> list[str]:
         """The tables and files that are no longer as the run wrote them."""
@@ -114,12 +114,6 @@ def _damaged(folder: Path, error: Exception) -> XaibookError:
         f"Cannot read the results in {folder} ({describe(error)}). Restore them from git or reinstall, "
         f"or make them with `xaibook run {folder.name} --record`."
     )
-
-
-def _plain_rows(table: pd.DataFrame) -> list[Mapping[str, Any]]:
-    values = table.astype(object).where(table.notna(), None).to_numpy().tolist()
-    names = list(table.columns)
-    return [dict(zip(names, row, strict=True)) for row in values]
 
 
 def _write_json(path: Path, content: Any) -> None:
