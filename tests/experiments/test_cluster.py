@@ -6,16 +6,18 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack
 
 import dask
 import pandas as pd
 import pytest
-from distributed import Client
+from distributed import Client, LocalCluster
 from helpers import run, samples, small_vit
 
 import xaibook as xb
+from xaibook.experiments.cache import RowCache
 from xaibook.experiments.recording import read_recording
 
 pytestmark = pytest.mark.slow
@@ -100,3 +102,66 @@ def test_a_scheduler_that_does_not_answer():
                 samples(1),
                 scheduler=f"tcp://127.0.0.1:{unused.getsockname()[1]}",
             )
+
+
+@pytest.fixture
+def local(monkeypatch):
+    monkeypatch.setattr("xaibook.experiments.cluster.POLL_SECONDS", 0.1)
+    monkeypatch.setattr("xaibook.experiments.cluster.PATIENCE", "1s")
+    loopback = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **loopback) as cluster:
+        yield cluster
+
+
+def audit_on(cluster, monkeypatch, event):
+    """An audit in which `event` happens once the first rows are in."""
+    add, events = RowCache.add, [event]
+
+    def add_then_disturb(self, rows):
+        add(self, rows)
+        while events:
+            events.pop()()
+
+    monkeypatch.setattr(RowCache, "add", add_then_disturb)
+    options = {"scheduler": cluster.scheduler_address, "batch_size": 1, "progress": False}
+    return xb.audit({"net": small_vit()}, "saliency", "ebpg", samples(12), **options)
+
+
+def no_workers(cluster):
+    cluster.scale(0)
+    cluster.sync(cluster._correct_state)
+
+
+def paused_worker(cluster):
+    (worker,) = cluster.workers.values()
+    worker.memory_manager.memory_pause_fraction = 1e-9
+
+
+@pytest.mark.parametrize("event", [no_workers, paused_worker])
+def test_an_audit_with_no_running_worker_warns_then_stops(local, monkeypatch, event):
+    with (
+        pytest.warns(UserWarning, match="Waiting for a worker"),
+        pytest.raises(xb.XaibookError, match="no running worker"),
+    ):
+        audit_on(local, monkeypatch, lambda: (event(local), time.sleep(0.5)))
+    assert len(RowCache(xb.load_model(small_vit()).fingerprint()).rows) > 0
+
+
+def test_an_audit_goes_on_when_a_worker_joins_in_time(local, monkeypatch):
+    def replace_the_worker():
+        no_workers(local)
+        threading.Timer(2, local.scale, [1]).start()
+
+    with (
+        dask.config.set({"distributed.scheduler.no-workers-timeout": "2 minutes"}),
+        pytest.warns(UserWarning, match="Waiting for a worker"),
+    ):
+        assert audit_on(local, monkeypatch, replace_the_worker)["status"].tolist() == ["ok"] * 12
+
+
+def test_a_scheduler_that_stops_ends_the_audit(local, monkeypatch):
+    with (
+        dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
+        pytest.raises(xb.XaibookError, match="finished rows are in the cache"),
+    ):
+        audit_on(local, monkeypatch, local.close)

@@ -1,13 +1,17 @@
 """The same jobs on Dask workers. The caller reads the data and keeps the cache, so workers need neither."""
 
 import threading
+import time
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from distributed import Client, KilledWorker, WorkerPlugin, as_completed, get_worker
+import dask.config
+from dask.utils import format_time, parse_timedelta
+from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
 from xaibook.errors import XaibookError, describe
 from xaibook.experiments.plan import Recipe
@@ -18,6 +22,10 @@ from xaibook.models.model import borrowed
 
 # Methods hook the model and seed the process's generators, so a worker's threads must take turns.
 _ONE_AT_A_TIME = threading.Lock()
+POLL_SECONDS = 2.0
+PATIENCE = "1 hour"  # without a worker, unless Dask's own setting for that says otherwise
+
+_Sent = dict[Future[Any], tuple[Any, list[Job]]]  # by its fetch, a Dask task and its batch
 
 
 class _Host(WorkerPlugin):
@@ -55,11 +63,9 @@ def _hardware(device: str) -> str:
 class Cluster:
     def __init__(self, client: Client, device: str, batch_size: int) -> None:
         self.client, self.device, self.batch_size = client, device, batch_size
-        if not client.nthreads():
-            warnings.warn(
-                f"Waiting for a worker: run `dask worker {client.scheduler.address}`.", stacklevel=2
-            )
-        self.hardware = "Dask on " + client.submit(_hardware, device, pure=False).result()
+        with _explained():
+            asked = _fetch(client.submit(_hardware, device, pure=False))
+            self.hardware = "Dask on " + self._first([asked]).result()
 
     def work(
         self, recipe: Recipe, source: ModelLike, weights: str, batches: Iterable[list[Job]]
@@ -67,35 +73,74 @@ class Cluster:
         """Each batch's results, in the order in which they finish."""
         name = f"xaibook-{uuid.uuid4().hex}"
         self.client.register_plugin(_Host(recipe, source, weights, self.device, self.batch_size), name=name)
-        running, sent = as_completed(loop=self.client.loop), dict[Any, list[Job]]()
+        sent: _Sent = {}
         try:
-            for jobs in batches:
-                future = self.client.submit(_work, name, _Parcel(jobs), key=f"audit-{uuid.uuid4().hex}")
-                sent[future] = jobs
-                running.add(future)
-                # Enough to keep every worker busy, and few enough that the data set is never all in memory.
-                while len(sent) > 2 * max(1, len(self.client.nthreads())):
-                    yield _results(next(running), sent)
-            for future in running:
-                yield _results(future, sent)
+            with _explained():
+                for jobs in batches:
+                    task = self.client.submit(_work, name, _Parcel(jobs), key=f"audit-{uuid.uuid4().hex}")
+                    sent[_fetch(task)] = task, jobs
+                    # Enough to keep every worker busy, and too few to hold the data set in memory.
+                    while len(sent) > 2 * max(1, len(self.client.nthreads())):
+                        yield _results(self._first(sent), sent)
+                while sent:
+                    yield _results(self._first(sent), sent)
         finally:
             with suppress(Exception):  # the scheduler may be gone, and the first error matters more
-                self.client.cancel(list(sent))
+                self.client.cancel([task for task, _ in sent.values()])
                 self.client.unregister_worker_plugin(name)
+
+    def _first(self, fetches: Collection[Future[Any]]) -> Future[Any]:
+        """Wait for one of `fetches`. A batch may take any time, but only while some worker can run it."""
+        patience = parse_timedelta(dask.config.get("distributed.scheduler.no-workers-timeout") or PATIENCE)
+        alone_since = None
+        while True:
+            if done := wait(fetches, POLL_SECONDS, FIRST_COMPLETED).done:
+                return done.pop()
+            # A worker that nears its memory limit is paused, and may stay so.
+            if any(each["status"] == "running" for each in self.client.scheduler_info()["workers"].values()):
+                alone_since = None
+                continue
+            advice = (
+                f"Start one: `dask worker {self.client.scheduler.address} --nthreads 1 --memory-limit 0`."
+            )
+            if alone_since is None:
+                alone_since = time.monotonic()
+                warnings.warn(
+                    f"Waiting for a worker, for up to {format_time(patience)}. {advice}", stacklevel=1
+                )
+            elif time.monotonic() - alone_since > patience:
+                raise XaibookError(
+                    f"The cluster has had no running worker for {format_time(patience)}. {advice} Then run "
+                    "again: finished rows are in the cache."
+                )
 
 
 class _Parcel(list[Job]):
     """A list that Dask sends as it is, without searching its items for tasks."""
 
 
-def _results(future: Any, sent: dict[Any, list[Job]]) -> list[Result]:
-    jobs = sent.pop(future)
+def _fetch(task: Any) -> Future[Any]:
+    """Get a task's result in a thread: even a finished task's blocks, if its worker has died holding it."""
+    pool = ThreadPoolExecutor(1)
+    fetch = pool.submit(task.result)
+    pool.shutdown(wait=False)
+    return fetch
+
+
+def _results(future: Future[Any], sent: _Sent) -> list[Result]:
+    _, jobs = sent.pop(future)
     try:
         return list(future.result())
     except KilledWorker as error:
         return [
             Result(str(job.sample.id), cell, None, outcome_of(error)) for job in jobs for cell in job.cells
         ]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except XaibookError:
         raise
     except Exception as error:
