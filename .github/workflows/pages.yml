@@ -19,7 +19,7 @@ jobs:
     env:
       XAIBOOK_DATA: ${{ github.workspace }}/../xaibook-data
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - name: Check the repository's address
@@ -28,7 +28,7 @@ jobs:
             echo "::error::Set repository.url in book/_config.yml to $GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
             exit 1
           fi
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - name: Install
@@ -42,10 +42,10 @@ jobs:
           done
       - name: Build
         run: .venv/bin/xaibook build --public --out site
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: site
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: notebooks
           path: site/notebooks
@@ -61,7 +61,7 @@ jobs:
       url: ${{ steps.deployment.outputs.page_url }}
     steps:
       - id: deployment
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
 
   colab:
     needs: build
@@ -69,10 +69,10 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - name: Start an empty branch
         run: git switch --orphan colab
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           name: notebooks
       - name: Replace the notebooks that Colab opens
