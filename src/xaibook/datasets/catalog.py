@@ -45,8 +45,9 @@ DATASETS = {
     "imagenet_s": Source(
         "imagenet_s.load",
         "ImageNet-S pixel masks",
-        by_hand="The masks need ImageNet's photos: see `xaibook data get imagenet`. Then unpack the "
-        "ImageNetS919 archive of https://github.com/LUSSeg/ImageNet-S/releases, so that there is a folder "
+        by_hand="The masks need ImageNet's photos: see `xaibook data get imagenet`. Then download "
+        "https://github.com/LUSSeg/ImageNet-S/releases/download/ImageNet-S/"
+        "ImageNetS919-5f7f58ae1003d21da9409a8576bf7680.zip and unpack it, so that there is a folder "
         "{root}/ImageNetS919/validation-segmentation.",
     ),
     "imagenette": Source(
@@ -78,10 +79,13 @@ DATASETS = {
         "Pascal VOC 2012 with class masks and boxes",
         (
             Archive(
-                "http://host.robots.ox.ac.uk/pascal/VOC/voc2012/VOCtrainval_11-May-2012.tar",
+                "https://thor.robots.ox.ac.uk/pascal/VOC/voc2012/VOCtrainval_11-May-2012.tar",
                 "md5:6cd6e144f989b92b3379bac3b3de84fd",
             ),
         ),
+        by_hand="You can also get VOCtrainval_11-May-2012.tar from a mirror or through "
+        "https://www.robots.ox.ac.uk/~vgg/projects/pascal/VOC/ and unpack it, so that there is a folder "
+        "{root}/VOCdevkit/VOC2012.",
     ),
     "wm811k": Source(
         "wm811k.load",
@@ -135,13 +139,14 @@ DATASETS = {
     "awa2": Source(
         "awa2.load",
         "Animals with Attributes 2, with each class's predicates",
-        by_hand="Download AwA2-data.zip from https://cvml.ista.ac.at/AwA2/ and unpack it in {root}.",
+        by_hand="Download https://cvml.ista.ac.at/AwA2/AwA2-data.zip and unpack it in {root}.",
     ),
     "apy": Source(
         "apy.load",
         "Pascal aPY: VOC 2008's objects with their attributes",
-        by_hand="Download attribute_data.tar.gz from https://vision.cs.uiuc.edu/attributes/ and the trainval "
-        "archive from http://host.robots.ox.ac.uk/pascal/VOC/voc2008/, and unpack both in {root}.",
+        by_hand="Download attribute_data.tar.gz from https://vision.cs.uiuc.edu/attributes/ and "
+        "https://thor.robots.ox.ac.uk/pascal/VOC/voc2008/VOCtrainval_14-Jul-2008.tar, and unpack both in "
+        "{root}.",
     ),
 }
 
