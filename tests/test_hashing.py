@@ -107,6 +107,16 @@ def test_every_process_gives_the_same_version(tmp_path):
     assert len(set(first) - {"None"}) == len(FORMS) + 2
 
 
+@pytest.mark.slow
+def test_a_quantus_metrics_version_follows_its_settings_and_not_its_use():
+    import quantus
+
+    metric, other = (quantus.Sparseness(disable_warnings=True, normalise=each) for each in (True, False))
+    before = source_version(metric)
+    assert xb.score(metric, samples(1)[0].image).isfinite().all()
+    assert source_version(metric) == before != source_version(other)
+
+
 def test_what_cannot_be_hashed_is_scored_but_not_cached(tmp_path):
     powers = (each for each in range(1, 9))
 

@@ -26,6 +26,7 @@ from xaibook.errors import describe
 
 _PLAIN = (NoneType, bool, int, float, complex, str, bytes)
 _INERT = (type(threading.Lock()), type(threading.RLock()), io.TextIOBase)  # they cannot change a result
+_LEFT_BY_QUANTUS = re.compile("evaluation_scores|^explain_func|^a_axes$")
 _ALWAYS_LIBRARIES = {"xaibook", "torch", "torchvision", "timm", "numpy"}  # even when installed as editable
 
 
@@ -135,8 +136,10 @@ def _parts(item: Any) -> Any:
 def _object_parts(item: Any) -> Any:
     """What pickling would save of an object. Nothing is ever unpickled."""
     if hasattr(type(item), "evaluate_batch"):
-        # A Quantus metric's settings are its attributes, beside the scores that it gathers.
-        return type(item), {key: value for key, value in vars(item).items() if "evaluation_scores" not in key}
+        # A Quantus metric's settings are its attributes, beside what each call leaves there.
+        return type(item), {
+            key: value for key, value in vars(item).items() if not _LEFT_BY_QUANTUS.search(key)
+        }
     reduce = copyreg.dispatch_table.get(type(item))
     reduced = reduce(item) if reduce else item.__reduce_ex__(4)
     if isinstance(reduced, str):  # saved by its name, as is a built-in or a function under lru_cache
