@@ -20,6 +20,7 @@ def global_seed(seed: int) -> Iterator[None]:
     """Seed the global generators, which Captum and readers' functions draw from, and put them back after."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    mps_state = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
     try:
         with torch.random.fork_rng(devices=gpus):
             random.seed(seed)
@@ -27,10 +28,14 @@ def global_seed(seed: int) -> Iterator[None]:
             torch.default_generator.manual_seed(seed)
             if gpus:
                 torch.cuda.manual_seed_all(seed)
+            if mps_state is not None:
+                torch.mps.manual_seed(seed)
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        if mps_state is not None:
+            torch.mps.set_rng_state(mps_state)
 
 
 def fingerprint(*parts: object) -> str:

@@ -4,75 +4,13 @@ import pandas as pd
 import pytest
 import torch
 from helpers import FEW_PASSES, samples, small_cnn, small_vit
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from pretend_device import PRETEND, Constructors, Operators
 
 import xaibook as xb
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import MACHINE_METRICS, METRICS
-from xaibook.models.devices import choose_device
-
-PRETEND = torch.device("meta")
-
-
-class Elsewhere(torch.Tensor):
-    """Real values that claim to be on another device, and so cannot meet CPU tensors or become arrays."""
-
-    __module__ = "torch"  # foolbox knows a tensor by its class's module
-
-    @staticmethod
-    def __new__(cls, inner):
-        self = torch.Tensor._make_wrapper_subclass(
-            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=PRETEND
-        )
-        self.inner = inner
-        return self
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
-        return dispatch(function, args, kwargs or {})
-
-    def tolist(self):
-        return self.inner.tolist()
-
-
-def dispatch(function, args, kwargs):
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-    away = {id(each.inner): each for each in tensors if isinstance(each, Elsewhere)}
-    crosses = function.overloadpacket.__name__ in ("copy_", "index", "index_put_")
-    if away and not crosses and any(not isinstance(each, Elsewhere) and each.ndim for each in tensors):
-        raise RuntimeError(f"{function} got tensors on two devices")
-    leaves = kwargs["device"] == PRETEND if kwargs.get("device") else bool(away)
-    args, kwargs = tree_map(lambda each: each.inner if isinstance(each, Elsewhere) else each, (args, kwargs))
-    result = function(*args, **kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
-
-    def wrapped(each):
-        if not (leaves and isinstance(each, torch.Tensor)):
-            return each
-        return away[id(each)] if id(each) in away else Elsewhere(each)
-
-    return tree_map(wrapped, result)
-
-
-class Operators(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        return dispatch(function, args, kwargs or {})
-
-
-class Constructors(TorchFunctionMode):
-    """Python data that torch would put straight on the meta device, losing its values, goes by the CPU."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == PRETEND:
-            return function(*args, **kwargs | {"device": "cpu"}).to(PRETEND)
-        if function is torch.Tensor.__getitem__ and isinstance(args[1], list):
-            return args[0][torch.tensor(args[1])]
-        return function(*args, **kwargs)
-
+from xaibook.models.devices import choose_batch_size, choose_device
+from xaibook.seeding import global_seed
 
 REPEATABLE = [name for name in METRICS if name not in MACHINE_METRICS]
 
@@ -114,3 +52,32 @@ def test_auto_prefers_an_accelerator(monkeypatch, cuda, mps, wanted):
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: mps)
     monkeypatch.setattr("torch.zeros", lambda _, device: type("Placed", (), {"device": device}))
     assert choose_device("auto") == wanted
+
+
+@pytest.mark.parametrize(("device", "wanted"), [("cpu", 4), ("mps", 16), ("cuda:1", 64), ("auto", 64)])
+def test_the_batch_size_follows_the_device_unless_it_is_given(monkeypatch, device, wanted):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert (choose_batch_size(device), choose_batch_size(device, 7)) == (wanted, 7)
+    with pytest.raises(xb.XaibookError, match="batch_size must be"):
+        choose_batch_size(device, 0)
+
+
+def test_a_failure_of_cuda_comes_with_its_reason(monkeypatch):
+    def old_driver(*given, **named):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12080).")
+
+    monkeypatch.setattr("torch.zeros", old_driver)
+    with pytest.raises(xb.XaibookError, match=r"too old \(found version 12080\).*pytorch.org"):
+        choose_device("cuda")
+
+
+def test_the_generator_of_mps_is_seeded_and_put_back(monkeypatch):
+    generator = torch.Generator().manual_seed(1)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: True)
+    monkeypatch.setattr("torch._C._has_mps", True)
+    monkeypatch.setattr("torch.mps._get_default_mps_generator", lambda: generator)
+    before = generator.get_state()
+    with global_seed(5):
+        drawn = torch.rand(3, generator=generator)
+    assert drawn.equal(torch.rand(3, generator=torch.Generator().manual_seed(5)))
+    assert generator.get_state().equal(before)

@@ -3,25 +3,64 @@
 import platform
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from xaibook.errors import InputError
+from xaibook.errors import InputError, describe
+from xaibook.settings import checked
 
 T = TypeVar("T")
+BATCH_SIZES = {"cpu": 4, "mps": 16, "cuda": 64}
+_CUDA_ADVICE = (
+    "If it has an NVIDIA GPU, install a build of torch for its driver from "
+    "https://pytorch.org/get-started/locally/. Otherwise use auto or cpu."
+)
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    name = _best_device() if name == "auto" else name
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"This machine has no device {name!r}. Use auto or cpu.") from error
+        advice = _CUDA_ADVICE if str(name).startswith("cuda") else "Use auto or cpu."
+        raise InputError(
+            f"This machine has no device {name!r} (torch {torch.__version__}: {describe(error)}). {advice}"
+        ) from error
+
+
+def choose_batch_size(device: str | torch.device, batch_size: int | None = None) -> int:
+    """Return `batch_size` if it is given, and otherwise the size that suits this kind of device.
+
+    The device need not be on this machine: it may be that of a cluster's workers.
+    """
+    if batch_size is not None:
+        return checked("batch_size", batch_size, int)
+    kind = _best_device() if device == "auto" else str(device).partition(":")[0]
+    return BATCH_SIZES.get(kind, BATCH_SIZES["cpu"])
+
+
+def _best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+@contextmanager
+def ieee_fp32() -> Iterator[None]:
+    """Switch off TF32, which has 10 bits, and in which a recent GPU convolves by default."""
+    backends: Any = torch.backends
+    switches = backends.cudnn.conv, backends.cuda.matmul
+    former = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch, precision in zip(switches, former, strict=True):
+            switch.fp32_precision = precision
 
 
 def hardware(device: torch.device) -> str:
