@@ -45,7 +45,12 @@ def load(root: Path, *, size: int = 224) -> Dataset:
         ignore = None if indices is None else mask_tensor(indices == VOID, size)
         return with_categories(Sample(name, image_tensor(image, size), ignore=ignore), categories)
 
-    return Dataset("voc", shuffled(photos.keys() & (masks.keys() | xml.keys())), read)
+    ids = shuffled(photos.keys() & (masks.keys() | xml.keys()))
+    # The official archive has boxes for every photo, and masks for one in six. With those first, the
+    # first n photos have n of each. In a copy whose masked photos lack boxes, that would cost boxes.
+    if masks.keys() & photos.keys() <= xml.keys():
+        ids.sort(key=lambda name: name not in masks)
+    return Dataset("voc", ids, read)
 
 
 def _read_indices(path: Path) -> np.ndarray:
