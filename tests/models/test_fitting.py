@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,20 +78,44 @@ def test_a_diverged_run_says_so_and_progress_shows(capsys):
 
 @pytest.mark.parametrize(("balance", "rare_share"), [("draws", 1 / 4), ("loss", 1 / 82)])
 def test_how_often_a_rare_class_is_drawn(balance, rare_share):
-    labels, read = {str(number): int(number < 2) for number in range(164)}, Counter()
+    labels, drawn = {str(number): int(number < 2) for number in range(164)}, Counter()
 
-    def reader(counter):
-        def sample(name):
-            counter[labels[name]] += 1
-            return xb.Sample(name, torch.full((1, 2, 2), float(labels[name])), labels[name])
+    def sample(name):
+        return xb.Sample(name, torch.full((1, 2, 2), float(labels[name])), labels[name])
 
-        return Dataset("", list(labels), sample, labels=labels)
+    def count(network, inputs):
+        drawn.update(inputs[0].mean((1, 2, 3)).round().tolist() if network.training else [])
 
-    network = nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
+    network, data = (
+        nn.Sequential(nn.Flatten(), nn.Linear(4, 2)),
+        Dataset("", list(labels), sample, labels=labels),
+    )
+    network.register_forward_pre_hook(count)
     options = {"steps": 82, "rate": 0.1, "balance": balance}
-    history = train_classifier(network, reader(read), reader(Counter()), Snapshots(), 0, "", False, **options)
-    assert read[1] / read.total() == pytest.approx(rare_share, rel=0.1)  # 81 ** 0.25 = 3
+    history = train_classifier(network, data, data, Snapshots(), 0, "", False, **options)
+    assert drawn[1] / drawn.total() == pytest.approx(rare_share, rel=0.1)  # 81 ** 0.25 = 3
     assert history[0]["balanced_accuracy"] == 1
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_gpu_that_only_emulates_bf16_trains_in_fp32(monkeypatch, native):
+    class OnCuda(nn.Linear):
+        def parameters(self):
+            return iter([SimpleNamespace(device=torch.device("cuda"))])
+
+    def autocast(device, dtype, enabled):
+        raise StopIteration(enabled)
+
+    monkeypatch.setattr(
+        "torch.cuda.is_bf16_supported", lambda including_emulation=True: native or including_emulation
+    )
+    monkeypatch.setattr("xaibook.models.classifying.predict", lambda *_: torch.zeros(1, 1))
+    monkeypatch.setattr("xaibook.models.classifying.fit", lambda _, __, loss, *given, **named: loss(0))
+    monkeypatch.setattr("torch.autocast", autocast)
+    data = Dataset("", ["a"], lambda name: xb.Sample(name, torch.zeros(1, 2, 2), 0), labels={"a": 0})
+    with pytest.raises(StopIteration) as asked:
+        train_classifier(OnCuda(4, 1), data, data, Snapshots(), 0, "", False, mixed_precision=True)
+    assert asked.value.value == native
 
 
 def test_augmentation_reaches_all_eight_symmetries_and_adds_noise_at_its_rate():

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
-from xaibook.datasets.boxes import read_xml
-from xaibook.datasets.imagenet import read_photo
+from xaibook.datasets.boxes import BoxFile, read_xml
+from xaibook.datasets.imagenet import photo_dataset
 from xaibook.datasets.images import files_by_stem
-from xaibook.datasets.sample import Dataset, Sample, shuffled
+from xaibook.datasets.sample import Dataset
 
 _ARCHIVE_FOLDERS = (".", "imagenette2-320", "imagenette2", "imagenette2-160")
 
@@ -15,7 +15,7 @@ def load(root: Path, *, size: int = 224, split: Literal["val", "train"] = "val")
     photos = files_by_stem(root, [f"{folder}/{split}" for folder in _ARCHIVE_FOLDERS])
     xml = files_by_stem(root, [f"{split}_boxes"], [".xml"])
 
-    def read(name: str) -> Sample:
-        return read_photo(photos[name], read_xml(xml[name], first_pixel=0) if name in xml else None, size)
+    def annotation(name: str) -> BoxFile | None:
+        return read_xml(xml[name], first_pixel=0) if name in xml else None
 
-    return Dataset("imagenette", shuffled(photos), read)
+    return photo_dataset("imagenette", photos, annotation, size)

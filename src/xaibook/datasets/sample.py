@@ -1,7 +1,7 @@
 """One image with its annotations, and a lazy sequence of them."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xaibook.datasets.concepts import Vocabulary
+from xaibook.datasets.reading import read_many
 from xaibook.seeding import fingerprint
 
 
@@ -103,6 +104,8 @@ class Dataset(Sequence[Sample]):
     class_titles: Mapping[int, str] = field(default_factory=dict, repr=False)
     skipped: Mapping[str, str] = field(default_factory=dict, repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
+    # In place of `labels`, where listing them all would be slow. It decodes no image.
+    read_label: Callable[[str], int | None] | None = field(default=None, repr=False)
 
     @classmethod
     def empty(cls, name: str) -> "Dataset":
@@ -112,6 +115,27 @@ class Dataset(Sequence[Sample]):
     def only(self, ids: list[str]) -> "Dataset":
         return replace(self, ids=ids)
 
+    def label(self, name: str) -> int | None:
+        """Look up one sample's label, without decoding its image if the data set allows."""
+        if name in self.labels:
+            return self.labels[name]
+        return self.read_label(name) if self.read_label else self.read(name).label
+
+    def take(self, indices: Iterable[int]) -> list[Sample]:
+        """Read the samples at `indices`, on several threads."""
+        return read_many(self.read, [self.ids[index] for index in indices])
+
+    def batches(self, size: int) -> Iterator[list[Sample]]:
+        """Read all the samples in order, `size` at a time and on several threads."""
+        for start in range(0, len(self), size):
+            yield read_many(self.read, self.ids[start : start + size])
+
+    def loaded(self) -> "Dataset":
+        """Read every sample now. The result needs no files, and so can be sent to another machine."""
+        samples = dict(zip(self.ids, read_many(self.read, self.ids), strict=True))
+        labels = {name: self.labels[name] for name in self.ids if name in self.labels}
+        return replace(self, read=samples.__getitem__, labels=labels, read_label=None)
+
     def all_labels(self) -> list[int]:
         return [self.labels[name] for name in self.ids]
 
@@ -120,7 +144,7 @@ class Dataset(Sequence[Sample]):
             return fingerprint(self.ids, self.all_labels(), sorted(self.options.items()))
         if self.generated:  # too many to read, and a change of the rule shows in any few of them
             return fingerprint(self.ids, *(sample.fingerprint() for sample in self[:100]))
-        return fingerprint(*(sample.fingerprint() for sample in self))
+        return fingerprint(*(sample.fingerprint() for batch in self.batches(64) for sample in batch))
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -46,7 +46,7 @@ class Feed:
     def __init__(self, data: Dataset, model: ConceptModel, cached: Collection[View] = ()) -> None:
         assert data.vocabulary is not None
         self.vocabulary, self.model, self.cached = data.vocabulary, model, cached
-        self.samples: Sequence[Sample] = list(data) if cached else data
+        self.samples = data.loaded() if cached else data
         self.weights = model.backbone.fingerprint() if cached else ""
         self.device = next(model.parameters()).device
         self._tokens: dict[tuple[int, View], Tensor] = {}
@@ -55,7 +55,7 @@ class Feed:
         return len(self.samples)
 
     def batch(self, indices: Sequence[int], views: Sequence[View]) -> ConceptBatch:
-        samples = [view.of(self.samples[index]) for index, view in zip(indices, views, strict=True)]
+        samples = [view.of(each) for each, view in zip(self.samples.take(indices), views, strict=True)]
         images = torch.stack([each.image for each in samples]).to(self.device)
         if all(view in self.cached for view in views):
             found = [

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
+from xaibook.models.devices import fast_in_bf16
 from xaibook.models.fitting import Course, Optimiser, Schedule, fit
 from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed
@@ -61,12 +63,13 @@ def train_classifier(
         patience: Stop after this many epochs without a better score.
         enough: Stop once the score is this high, which brings several networks to one level.
         val_per_class: Validate on at most this many images of each class.
-        mixed_precision: Train in bf16 on a CUDA device.
+        mixed_precision: Train in bf16 on a CUDA device that has it.
     """
     from sklearn.metrics import f1_score, recall_score  # slow to import, and every audit imports this module
 
     device, labels = next(network.parameters()).device, torch.tensor(train.all_labels())
-    val = _at_most(val, val_per_class)
+    train, val = keeping_resized(train), keeping_resized(_at_most(val, val_per_class))
+    in_bf16 = mixed_precision and device.type == "cuda" and fast_in_bf16(device)
     counts = labels.bincount(minlength=predict(network.eval(), val[:1]).shape[1]).clamp(min=1)
     weights = (len(labels) / (len(counts) * counts)).to(device) if balance == "loss" else None
     steps = steps or math.ceil(len(train) / batch)
@@ -83,10 +86,10 @@ def train_classifier(
         epoch, place = divmod(step, steps)
         chosen = order(epoch)[place * batch : (place + 1) * batch]
         rare = (counts[labels[chosen]] < RARE) & (augment == "rare_doubled")
-        images = [train[index].image for index in chosen.tolist()]
+        images = [sample.image for sample in train.take(chosen.tolist())]
         if augment != "none":
             images = list(map(augmented, images, (1 + rare).tolist()))
-        with torch.autocast("cuda", torch.bfloat16, mixed_precision and device.type == "cuda"):
+        with torch.autocast("cuda", torch.bfloat16, in_bf16):
             return cross_entropy(network(_stacked(images, device)), labels[chosen].to(device), weights)
 
     def validate() -> dict[str, float]:
@@ -113,8 +116,8 @@ def augmented(image: Tensor, boost: float = 1.0) -> Tensor:
 @torch.no_grad()
 def predict(network: nn.Module, data: Dataset) -> Tensor:
     """The logits of every sample, on the CPU."""
-    device, batch = next(network.parameters()).device, 32
-    parts = ([sample.image for sample in data[start : start + batch]] for start in range(0, len(data), batch))
+    device = next(network.parameters()).device
+    parts = ([sample.image for sample in batch] for batch in data.batches(32))
     return torch.cat([network(_stacked(images, device)).float().cpu() for images in parts])
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div, pad
 
-from xaibook.datasets.sample import Sample
+from xaibook.datasets.resized import keeping_resized
+from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, NotApplicable
 from xaibook.models.fitting import Course, Optimiser, fit
 from xaibook.models.heads import plain_vit
@@ -85,8 +86,8 @@ def shapley_vit(model: Model) -> ShapleyViT:
 
 def fit_shapley(
     model: Model,
-    train: Sequence[Sample],
-    val: Sequence[Sample],
+    train: Dataset,
+    val: Dataset,
     key: Sequence[object],
     seed: int,
     progress: bool,
@@ -109,6 +110,7 @@ def fit_shapley(
         rate: The peak of the learning rate.
     """
     network = shapley_vit(model.eval())
+    train, val = keeping_resized(train), keeping_resized(val)
 
     def surrogate_loss(inputs: Tensor) -> Tensor:
         shown = _subsets(torch.randint(network.patches + 1, (len(inputs), 1)), network.patches).to(inputs)
@@ -124,8 +126,9 @@ def fit_shapley(
         return network.patches * (none + shown @ found - network.values(inputs, shown)).square().mean()
 
     def stage(name: str, loss: Callable[[Tensor], Tensor]) -> list[dict[str, float]]:
-        def on(data: Sequence[Sample], indices: Tensor) -> Tensor:
-            return loss(model.normalised(model.place(torch.stack([data[i].image for i in indices.tolist()]))))
+        def on(data: Dataset, indices: Tensor) -> Tensor:
+            images = torch.stack([sample.image for sample in data.take(indices.tolist())])
+            return loss(model.normalised(model.place(images)))
 
         def validate() -> dict[str, float]:
             with global_seed(derive_seed(seed, name, "validation")):  # the same subsets at every epoch
