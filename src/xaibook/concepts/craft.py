@@ -32,12 +32,12 @@ class Craft:
         self.model, self.stages = model, last_stages(model)
         pooled = torch.cat([in_batches(self._features, crops(image)).mean((2, 3)) for image in images])
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # CRAFT stops there too
-            factors = NMF(min(count, len(pooled)), random_state=0).fit(pooled.double().cpu().numpy())
+            factors = NMF(min(count, len(pooled)), random_state=0).fit(pooled.cpu().double().numpy())
         self.directions = factors.components_
 
     def codes(self, images: Tensor) -> Tensor:
         features = in_batches(self._features, images).movedim(1, -1)
-        vectors = features.flatten(0, 2).double().cpu().numpy()
+        vectors = features.flatten(0, 2).cpu().double().numpy()
         solved = np.stack([nnls(self.directions.T, each, maxiter=1000)[0] for each in vectors])
         return torch.from_numpy(solved).to(images).unflatten(0, features.shape[:3]).movedim(-1, 1)
 
@@ -45,8 +45,13 @@ class Craft:
         return self.codes(images).sum((2, 3))
 
     def maps(self, image: Tensor, concepts: Sequence[int]) -> Tensor:
-        coarse = self.codes(image[None])[:, list(concepts)]
-        return functional.interpolate(coarse, image.shape[1:], mode="bilinear")[0]
+        return self.batch_maps(image[None], [concepts])[0]
+
+    def batch_maps(self, images: Tensor, concepts: Sequence[Sequence[int]]) -> list[Tensor]:
+        return [
+            functional.interpolate(codes[list(own)][None], images.shape[2:], mode="bilinear")[0]
+            for codes, own in zip(self.codes(images), concepts, strict=True)
+        ]
 
     def _features(self, images: Tensor) -> Tensor:
         return self.stages(self.model.normalised(images))

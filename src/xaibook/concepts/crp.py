@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
+from xaibook.concepts.traces import input_times_gradients
 from xaibook.errors import NotApplicable
 from xaibook.explainers.relevance import constant_ratio, rerouted
 from xaibook.models.bcosify import conv_norm_pairs
@@ -43,17 +44,20 @@ class Crp:
     def activations(self, images: Tensor) -> Tensor:
         return self.stages(self.model.normalised(images)).sum((2, 3))
 
-    @torch.enable_grad()
     def maps(self, image: Tensor, concepts: Sequence[int]) -> Tensor:
-        first: Any = self.stages[0]
-        start = first(self.model.normalised(image.detach()[None])).requires_grad_()
-        sums = self.stages[1:](start.clone()).sum((0, 2, 3))
-        gradients = torch.cat([torch.autograd.grad(sums[j], start, retain_graph=True)[0] for j in concepts])
-        relevance = (gradients * start.detach()).sum(1, keepdim=True)
+        return self.batch_maps(image[None], [concepts])[0]
 
-        ones = image.new_ones(len(concepts), 1, *image.shape[1:], requires_grad=True)
+    @torch.enable_grad()
+    def batch_maps(self, images: Tensor, concepts: Sequence[Sequence[int]]) -> list[Tensor]:
+        first: Any = self.stages[0]
+        start = first(self.model.normalised(images.detach())).requires_grad_()
+        sums = self.stages[1:](start.clone()).sum((2, 3))
+        relevance = torch.cat(input_times_gradients(sums, start, concepts))[:, None]
+
+        ones = images.new_ones(len(relevance), 1, *images.shape[2:], requires_grad=True)
         patches = functional.avg_pool2d(ones, first.kernel_size, first.stride, first.padding)
-        return torch.autograd.grad(patches, ones, relevance / patches.detach())[0][:, 0]
+        maps = torch.autograd.grad(patches, ones, relevance / patches.detach())[0][:, 0]
+        return list(maps.split([len(own) for own in concepts]))
 
 
 def _z_plus(layer: Any) -> Any:

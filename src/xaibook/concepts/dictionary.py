@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,8 @@ from tqdm import trange
 
 from xaibook.errors import InputError, XaibookError
 from xaibook.models.bcos import BcosNetwork, explanation_mode, six_channels
+from xaibook.models.fitting import next_snapshot_time
+from xaibook.models.snapshots import Snapshots
 
 VALUES_PER_IMAGE = 36864  # positions times channels that an image gives to the training set
 
@@ -89,9 +92,11 @@ def train_dictionary(
     batch: int,
     rate: float,
     accuracy: Callable[[], float] | None = None,
+    snapshots: Snapshots | None = None,
 ) -> None:
     """Adam, in sixteen equal parts that stand for the paper's epochs: one of warm-up, one flat, then a
-    cosine. With `accuracy`, the best of every second part is kept.
+    cosine. With `accuracy`, the best of every second part is kept. With `snapshots`, an interrupted
+    training goes on with the same draws.
     """
     part, device = steps / 16, dictionary.encoder.device
     scale = float(torch.linalg.vector_norm(vectors, dim=1).square().mean().sqrt())
@@ -103,8 +108,15 @@ def train_dictionary(
 
     optimiser = torch.optim.Adam(dictionary.requires_grad_().parameters(), rate, fused=True)
     last_fired = torch.zeros(len(dictionary.encoder), device=device)
-    order, best = torch.empty(0, dtype=torch.long), (-math.inf, dictionary.state_dict())
-    for step in trange(steps, desc="Training a dictionary", unit="step"):
+    order, best, done = torch.empty(0, dtype=torch.long), (-math.inf, dict[str, Tensor]()), 0
+    if snapshots and (latest := snapshots.latest()):
+        done, state = latest
+        dictionary.load_state_dict(state["dictionary"])
+        optimiser.load_state_dict(state["optimiser"])
+        torch.set_rng_state(state["draws"])
+        order, best, last_fired = state["order"], state["best"], state["last_fired"].to(device)
+    due = next_snapshot_time()
+    for step in trange(done, steps, initial=done, total=steps, desc="Training a dictionary", unit="step"):
         if len(order) < batch:
             order = torch.randperm(len(vectors))
         drawn, order = vectors[order[:batch]].to(device) / scale, order[batch:]
@@ -116,8 +128,15 @@ def train_dictionary(
         _step_on_the_sphere(dictionary, optimiser)
         if accuracy and (step + 1) * 8 // steps > step * 8 // steps and (found := accuracy()) >= best[0]:
             best = found, copy.deepcopy(dictionary.state_dict())
+        if snapshots and (began := time.monotonic()) > due:
+            state = {"dictionary": dictionary.state_dict(), "optimiser": optimiser.state_dict()}
+            state |= {"draws": torch.get_rng_state(), "order": order, "best": best, "last_fired": last_fired}
+            snapshots.save(step + 1, state)
+            due = next_snapshot_time(time.monotonic() - began)
     optimiser.zero_grad()
-    dictionary.requires_grad_(False).load_state_dict(best[1])
+    dictionary.requires_grad_(False)
+    if accuracy and steps:
+        dictionary.load_state_dict(best[1])
 
 
 @torch.no_grad()

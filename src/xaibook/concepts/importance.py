@@ -33,14 +33,14 @@ def total_indices(function: Callable[[Tensor], Tensor], inputs: int, designs: in
     return (plain - torch.stack(swapped)).square().mean(1) / (2 * plain.var()).clamp_min(1e-30)
 
 
-def sobol(model: Fact, codes: Tensor, target: int, designs: int, seed: int) -> Tensor:
+def sobol(model: Fact, codes: Tensor, target: int, designs: int, seed: int, batch_size: int = 16) -> Tensor:
     """The total index of a factor on each concept. It costs `designs` passes for each active one."""
     active, indices = codes.flatten(1).any(1), codes.new_zeros(len(codes))
 
     def logit(masks: Tensor) -> Tensor:
         factors = codes.new_zeros(len(masks), len(codes))
         factors[:, active] = masks.to(codes)
-        return in_batches(lambda some: model.logits(codes[None], some), factors)[:, target]
+        return in_batches(lambda some: model.logits(codes[None], some), factors, batch_size)[:, target]
 
     if active.any():
         indices[active] = total_indices(logit, int(active.sum()), designs, seed)

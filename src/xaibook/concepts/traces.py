@@ -74,6 +74,12 @@ class Fact(nn.Module):
         """
         return (self.pixel_weights(image, concepts, target) * six_channels(image.detach()[None])).sum(1)
 
+    def batch_maps(self, images: Tensor, concepts: Sequence[Sequence[int]]) -> list[Tensor]:
+        """Return `maps` of each image and its own list of `concepts`, from passes that the images share."""
+        with explanation_mode(self):
+            pixels = six_channels(images.detach()).requires_grad_()
+            return input_times_gradients(self._encode(pixels).sum((2, 3)), pixels, concepts)
+
     def picture(self, image: Tensor, concept: int) -> Tensor:
         """The colours that a concept looks for in one image, on white, as (3, H, W)."""
         return colour_picture(image, self.pixel_weights(image, [concept])[0])
@@ -86,6 +92,23 @@ class Fact(nn.Module):
         with explanation_mode(self):
             codes = codes.detach().requires_grad_()
             return torch.autograd.grad(target_logits(self.logits(codes), targets).sum(), codes)[0]
+
+
+def input_times_gradients(sums: Tensor, inputs: Tensor, concepts: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Attribute each image's `concepts` in (N, K) `sums` to its positions in `inputs`, as (J, H, W).
+
+    Images do not affect each other, so one backward pass serves one concept of every image.
+    """
+    maps: list[list[Tensor]] = [[] for _ in concepts]
+    for turn in range(max(map(len, concepts))):
+        rows = [row for row, own in enumerate(concepts) if turn < len(own)]
+        seeds = torch.zeros(sums.shape)
+        seeds[rows, [concepts[row][turn] for row in rows]] = 1
+        (gradient,) = torch.autograd.grad(sums, inputs, seeds.to(sums), retain_graph=True)
+        shares = (gradient * inputs.detach()).sum(1)
+        for row in rows:
+            maps[row].append(shares[row])
+    return [torch.stack(own) for own in maps]
 
 
 def target_logits(logits: Tensor, targets: Any) -> Tensor:

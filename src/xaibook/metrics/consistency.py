@@ -38,16 +38,27 @@ def concept_consistency(features: Any, maps: Any, activations: Any, centre: Any 
     centre = maps.new_zeros(features.shape[1]) if centre is None else _numbers(centre)
     if centre.shape != features.shape[1:2]:
         raise InputError(f"The centre must have the shape ({features.shape[1]},), not {tuple(centre.shape)}.")
-    weights = on_grid(maps, features.shape[2:])
-    mass = weights.sum((1, 2))
-    kept = (mass > 0) & (activations > 0)
+    means = region_means(features, on_grid(maps, features.shape[2:])[:, None])
+    return mean_cosine(means[:, 0] - centre, activations)
+
+
+def region_means(features: Tensor, weights: Tensor) -> Tensor:
+    """Average (N, C, H, W) features under each of (N, V, H, W) weights, as (N, V, C) doubles.
+
+    A region with no weight gives NaN.
+    """
+    weights = _numbers(weights).flatten(2)
+    batches = zip(features.split(8), weights.split(8), strict=True)  # whose doubles fit the processor's cache
+    sums = torch.cat([each @ some.cpu().double().flatten(2).mT for some, each in batches])
+    return _numbers(sums) / weights.sum(2, keepdim=True)
+
+
+def mean_cosine(embeddings: Tensor, activations: Tensor) -> float:
+    """Average the cosines of all pairs of (N, C) rows, weighted by their activations, and skip NaN rows."""
+    kept = ~embeddings.isnan().any(1) & (activations > 0)
     if kept.sum() < 2:
         return math.nan
-    batches = zip(
-        features.split(64), weights.split(64), strict=True
-    )  # all at once, doubles could fill memory
-    sums = torch.cat([torch.einsum("nchw,nhw->nc", _numbers(some), each) for some, each in batches])
-    embeddings = sums[kept] / mass[kept, None] - centre
+    embeddings, activations = embeddings[kept], activations.double()
     strengths = activations[kept] / activations[kept].max()
     weighted = functional.normalize(embeddings) * strengths[:, None]
     # Each image is paired with all those before it, which needs no table of N by N.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
@@ -16,7 +17,8 @@ def fewest_holding(values: Tensor) -> Tensor:
 
     Of a map, this is its *spatial extent* in pixels.
     """
-    running = values.flatten(1).double().cpu().clamp_min(0).sort(descending=True).values.cumsum(1)
+    positive = values.detach().flatten(1).cpu().double().clamp_min(0).numpy()
+    running = torch.from_numpy(np.sort(positive)).flip(1).cumsum(1)  # torch sorts ten times slower
     counts = (running < 0.8 * running[:, -1:] * (1 - 1e-12)).sum(1) + 1
     return torch.where(running[:, -1] > 0, counts.double(), torch.nan)
 
@@ -39,7 +41,9 @@ def matched_cosines(first: Tensor, second: Tensor) -> Tensor:
     return cosines[linear_sum_assignment(cosines.numpy(), maximize=True)]
 
 
-def deletion_logits(model: Fact, codes: Tensor, importance: Tensor, removable: Tensor, steps: int) -> Tensor:
+def deletion_logits(
+    model: Fact, codes: Tensor, importance: Tensor, removable: Tensor, steps: int, batch_size: int = 16
+) -> Tensor:
     """One image's logits, as (steps + 1, classes), as its `removable` concepts go, the most important first.
 
     Ties are broken by the global generator.
@@ -50,4 +54,4 @@ def deletion_logits(model: Fact, codes: Tensor, importance: Tensor, removable: T
     factors = codes.new_ones(steps + 1, len(codes))
     for step, row in enumerate(factors):
         row[order[: round(step * len(order) / steps)]] = 0
-    return in_batches(lambda some: model.logits(codes[None], some), factors)
+    return in_batches(lambda some: model.logits(codes[None], some), factors, batch_size)

@@ -20,6 +20,7 @@ from tqdm import trange
 from xaibook.errors import InputError, XaibookError
 from xaibook.models.bcos import BcosConv, BcosNetwork, Gain, six_channels, unit_rows
 from xaibook.models.model import Model, in_batches
+from xaibook.models.snapshots import Snapshots
 
 # For each stage: the kernels' learning rate, the steps at an effort of 1, and the batch.
 _COURSES = {
@@ -102,7 +103,7 @@ def absorb_biases(model: Model, images: Tensor) -> BcosNetwork:
         conv.weight.copy_(kernel)
 
     def absorb(conv: Any, inputs: tuple[Tensor]) -> None:
-        patches = _some_patches(inputs[0], conv.stride[0], 6000).double().cpu().numpy()
+        patches = _some_patches(inputs[0], conv.stride[0], 6000).cpu().double().numpy()
         ridge = Ridge(0.1 * (patches**2).sum(0).mean() + 1e-12, fit_intercept=False)
         direction = torch.from_numpy(ridge.fit(patches, [1.0] * len(patches)).coef_)
         conv.weight += torch.outer(shifts[conv], direction.to(images)).view_as(conv.weight)
@@ -121,17 +122,28 @@ def _some_patches(features: Tensor, stride: int, count: int) -> Tensor:
     return windows[torch.unravel_index(torch.randperm(grid.numel())[:count], grid)].flatten(1)
 
 
-def distil(teacher: BcosNetwork, images: Tensor, effort: float = 1.0) -> BcosNetwork:
+def distil(
+    teacher: BcosNetwork, images: Tensor, effort: float = 1.0, snapshots: Snapshots | None = None
+) -> BcosNetwork:
     """A network with B = 2 that imitates `absorb_biases`'s. It learns one stage at a time, from the outputs
-    of its own finished stages to the teacher's. `effort` multiplies the steps.
+    of its own finished stages to the teacher's. `effort` multiplies the steps. With `snapshots`, an
+    interrupted run goes on after its last finished stage.
     """
     student = converted_resnet().to(images)
     inputs = targets = six_channels(images).contiguous(memory_format=torch.channels_last)
-    for name, (rate, steps, batch) in _COURSES.items():
+    done = 0
+    if snapshots and (latest := snapshots.latest()):
+        done, state = latest
+        student.load_state_dict(state["student"])
+        torch.set_rng_state(state["draws"])
+    for number, (name, (rate, steps, batch)) in enumerate(_COURSES.items(), 1):
         taught, stage = teacher.stages.get_submodule(name), student.stages.get_submodule(name)
         targets = in_batches(taught, targets)
-        _start(stage, taught, inputs[:32])
-        _imitate(name, stage, inputs, targets, rate, round(steps * effort), batch)
+        if number > done:
+            _start(stage, taught, inputs[:32])
+            _imitate(name, stage, inputs, targets, rate, round(steps * effort), batch)
+            if snapshots:
+                snapshots.save(number, {"student": student.state_dict(), "draws": torch.get_rng_state()})
         if name != "layer4":
             inputs = in_batches(stage, inputs)
     return student

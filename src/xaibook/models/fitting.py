@@ -60,7 +60,7 @@ def fit(
     step, state = snapshots.latest() or (0, {"history": [], "best": None})
     for name in parts.keys() & state.keys():
         parts[name].load_state_dict(state[name])
-    history, best, due = state["history"], state["best"], time.monotonic() + SNAPSHOT_SECONDS
+    history, best, due = state["history"], state["best"], next_snapshot_time()
 
     total = course.epochs * course.steps
     with tqdm(desc=f"Training {label}", total=total, initial=step, unit="step", disable=not progress) as bar:
@@ -90,11 +90,15 @@ def fit(
                 began = time.monotonic()
                 states = {name: part.state_dict() for name, part in parts.items()}
                 snapshots.save(step, states | {"history": history, "best": best})
-                # A large network's checkpoint takes many seconds, which must not become most of the run.
-                due = time.monotonic() + SNAPSHOT_SECONDS * max(1, (time.monotonic() - began) / 2)
+                due = next_snapshot_time(time.monotonic() - began)
     network.load_state_dict(best)
     network.eval()
     return history
+
+
+def next_snapshot_time(writing_took: float = 0) -> float:
+    """Say when the next checkpoint is due. A large one takes seconds, which must not be most of the run."""
+    return time.monotonic() + SNAPSHOT_SECONDS * max(1, writing_took / 2)
 
 
 def _optimiser(network: nn.Module, course: Course) -> torch.optim.Optimizer:
