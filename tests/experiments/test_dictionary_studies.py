@@ -6,15 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from study_helpers import AT, BACKBONE, ENCODER
 
 import xaibook as xb
 from xaibook.experiments.dictionary_study import from_cache
 from xaibook.experiments.studies import make_study
 from xaibook.metrics.consistency import top_images
 
-CPU, ENCODER = torch.device("cpu"), "resnet18.a1_in1k"
-BACKBONE = {"network": "bcos_resnet18", "data": "planted", "n_train": 10, "n_test": 12, "pretrained": False}
-AT = {"backbone": BACKBONE, "layer": "layer2", "dictionary": {"size": 16, "k": 2, "steps": 8, "held_out": 2}}
+CPU = torch.device("cpu")
 
 
 def perform(kind, **settings):

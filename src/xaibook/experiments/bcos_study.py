@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,8 @@ from xaibook import paths, settings
 from xaibook.datasets.catalog import load_dataset, source
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, unknown
+from xaibook.experiments.parts import BATCH, current
+from xaibook.experiments.passes import batches, over_in_parts
 from xaibook.experiments.studies import Find, Outcome, Study
 from xaibook.experiments.training import rounded_weights
 from xaibook.models.bcos import BcosNetwork
@@ -27,8 +29,6 @@ from xaibook.models.bcosify import absorb_biases, converted_resnet, distil
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
 from xaibook.seeding import derive_seed, global_seed
-
-BATCH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +88,9 @@ class BcosStudy(Study):
             if self.network == "converted":
                 images = torch.cat([images for images, _ in batches(train, device)])
                 networks["bias_free"] = absorb_biases(standard, images[:200])
-                networks["bcos"] = distil(networks["bias_free"], images, self.effort)
+                networks["bcos"] = distil(
+                    networks["bias_free"], images, self.effort, current().snapshots("distil")
+                )
             else:
                 networks["bcos"] = load_bcos(self.network, pretrained=self.pretrained).to(device)
         classes, tables = list(range(1000)), []
@@ -136,23 +138,6 @@ def _listed(folder: Path, name: str, **options: Any) -> Dataset:
     return load_dataset(name, root=folder / name, **options)
 
 
-def batches(data: Dataset, device: torch.device) -> Iterator[tuple[Tensor, list[Any]]]:
-    """Images and their labels."""
-    for start in range(0, len(data), BATCH):
-        samples = list(data[start : start + BATCH])
-        images = torch.stack([each.image for each in samples]).to(device)
-        yield images.contiguous(memory_format=torch.channels_last), [each.label for each in samples]
-
-
-@torch.no_grad()
-def over(
-    function: Callable[[Tensor], Tensor], data: Dataset, device: torch.device
-) -> tuple[Tensor, list[Any]]:
-    """`function` of every image, on the CPU, and the labels."""
-    parts = [(function(images).cpu(), labels) for images, labels in batches(data, device)]
-    return torch.cat([found for found, _ in parts]), [label for _, labels in parts for label in labels]
-
-
 def drawn(data: Dataset, outcome: Outcome, count: int, draws: random.Random) -> Dataset:
     """Some of the samples that are both on hand and in a study's first table."""
     shared = sorted(set(data.ids) & set(next(iter(outcome.tables.values()))["sample"]))
@@ -163,6 +148,10 @@ def round_and_save(module: nn.Module) -> bytes:
     """Matrices go to half precision in the module too, so that what is recorded is what was scored."""
     module.load_state_dict(state := rounded_weights(module))
     return safetensors.torch.save(state)
+
+
+def _forward(network: nn.Module, images: Tensor) -> Tensor:
+    return network(images)
 
 
 def _pooling_head(network: Any) -> nn.Sequential:
@@ -178,7 +167,8 @@ def _pooling_head(network: Any) -> nn.Sequential:
 def _fit_classifier(network: Any, train: Dataset, device: torch.device) -> list[int]:
     """Features are scaled and never centred, which would be a bias."""
     head, biased = _pooling_head(network), isinstance(network, Model)
-    features, labels = over(network, train, device)
+    # In fixed batches: dictionaries learn from this classifier, and training amplifies rounding.
+    features, labels = over_in_parts("Pooling features", _forward, network, train, device, BATCH)
     if len(set(labels)) < 3:
         raise InputError(f"The {len(train)} training photos hold fewer than three classes. Use more.")
     scale = float(features.square().mean().sqrt())
@@ -195,7 +185,7 @@ def _fit_classifier(network: Any, train: Dataset, device: torch.device) -> list[
 def _predictions(
     name: str, network: nn.Module, data: Dataset, classes: list[int], device: torch.device
 ) -> pd.DataFrame:
-    logits, labels = over(network, data, device)
+    logits, labels = over_in_parts(f"Scoring the {name} network", _forward, network, data, device)
     top, predicted = logits.max(1)
     answers = {"predicted": np.array(classes)[predicted.numpy()], "logit": top.numpy()}
     return pd.DataFrame({"sample": data.ids, "network": name, "label": labels, **answers})

@@ -10,6 +10,7 @@ from torch import Tensor
 from xaibook.datasets.concepts import Vocabulary
 from xaibook.datasets.views import View
 from xaibook.experiments.concept_batches import ConceptBatch, Feed
+from xaibook.experiments.parts import batch_size
 from xaibook.metrics.concept_attention import concept_error, concept_rates, patch_rates, steadiness
 from xaibook.models.concept_heads import Reading, Targets
 from xaibook.seeding import derive_seed
@@ -21,7 +22,6 @@ MEASURES = [
     *("tpr", "fpr", "chance", "misplaced", "error", "patch_tpr", "patch_fpr", "patch_chance", "patch_ideal"),
     *("added", "steadiness", *(f"told_{share}" for share in TOLD)),
 ]
-BATCH = 10
 
 
 @torch.no_grad()
@@ -29,7 +29,7 @@ def score_images(feed: Feed, viewed: int, seed: int, name: str = "plain") -> pd.
     """The view `name` is the images as they are. The first `viewed` also get `VIEWS`, and the view "blind",
     in which the encoder is shown a grey image and the backbone the real one."""
     model, frames = feed.model, []
-    starts = sorted({*range(0, len(feed), BATCH), min(viewed, len(feed)), len(feed)})
+    starts = sorted({*range(0, len(feed), batch_size()), min(viewed, len(feed)), len(feed)})
     for start, end in pairwise(starts):
         batch = feed.batch(range(start, end), [View()] * (end - start))
         added = model.added(batch.images, batch.tokens)

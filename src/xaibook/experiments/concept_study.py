@@ -15,11 +15,14 @@ from torch.nn.functional import cross_entropy
 
 from xaibook import settings
 from xaibook.datasets.catalog import load_dataset
+from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.datasets.views import View
 from xaibook.errors import DataMissing, InputError
+from xaibook.experiments import training
 from xaibook.experiments.concept_batches import Feed, concept_targets
 from xaibook.experiments.concept_scores import VIEWS, score_images
+from xaibook.experiments.parts import current
 from xaibook.experiments.studies import Find, Outcome, Study
 from xaibook.experiments.training import SPLITS, Training, rounded_weights, train
 from xaibook.models.concept_heads import BottleneckHead
@@ -84,6 +87,9 @@ class ConceptStudy(Study):
             raise InputError(f"{self.data} has no concepts. Use cub, mnist, digits, awa2, apy or planted's.")
         return parts
 
+    def builds_on(self) -> dict[str, int]:
+        return {"training": training.VERSION}  # it shares the loop, whatever its backbone is
+
     def pinned(self, facts: Mapping[str, Any]) -> "ConceptStudy":
         if self.data != "cub":
             return self
@@ -92,6 +98,8 @@ class ConceptStudy(Study):
 
     def run(self, device: torch.device) -> Outcome:
         taught, held, *tests = self.datasets()
+        if not self.frozen:  # which holds its images anyway
+            taught, held = keeping_resized(taught), keeping_resized(held)
         vocabulary, (channels, side, _) = taught.vocabulary, taught[0].image.shape
         assert vocabulary is not None
         streams = vocabulary.of_image, vocabulary.of_patches
@@ -109,8 +117,9 @@ class ConceptStudy(Study):
         facts["parameters"] = {name: parameter_count(part) for name, part in model.named_children()}
         weights = {name: each for name, each in rounded_weights(model).items() if self._stores(name)}
         model.load_state_dict(weights, strict=False)
-        rows = self._score([Feed(each, model.eval(), cached) for each in tests], self.n_viewed or 0)
-        snapshots.clear()
+        feeds = [Feed(each, model.eval(), cached) for each in tests]
+        rows = current().limit.attempt(lambda: self._score(feeds, self.n_viewed or 0))
+        current().discard_later(snapshots)
         return Outcome({"images": rows}, facts, safetensors.torch.save(weights))
 
     def rebuilt(self, outcome: Outcome) -> ConceptModel:

@@ -3,56 +3,50 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
 import pandas as pd
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
-from tqdm import tqdm
 
-from xaibook.concepts.craft import Craft
-from xaibook.concepts.crp import Crp
 from xaibook.concepts.traces import Fact
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import DataMissing, InputError
-from xaibook.experiments.bcos_study import over
-from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
+from xaibook.experiments.concept_tracing import ALL, Selection, Source, Tracer, by_photo
+from xaibook.experiments.dictionary_study import OnBackbone, from_cache
+from xaibook.experiments.parts import Result, in_parts, joined, resumed
+from xaibook.experiments.passes import over, over_in_parts
 from xaibook.experiments.studies import Find, Outcome
 from xaibook.metrics.consistency import (
     LEAST_IMAGES,
     c2_score,
     concept_consistency,
+    mean_cosine,
     on_grid,
     random_map,
+    region_means,
     top_images,
 )
-from xaibook.metrics.dictionaries import fewest_holding
 from xaibook.models import dino
 from xaibook.models.loading import load_model
-from xaibook.seeding import derive_seed, global_seed
+from xaibook.seeding import derive_seed, fingerprint, global_seed
 
-ALL = -1  # in place of a class: a concept that all classes share
 DRAWS = 3  # of the random concept
-MATCHED_IMAGES, MATCHED_AREA = 10, 0.1
+MATCHED_IMAGES = 10
 
 
-class Concepts(Protocol):
-    def activations(self, images: Tensor) -> Tensor: ...
-    def maps(self, image: Tensor, concepts: Sequence[int]) -> Tensor: ...
+class _Encoded(NamedTuple):
+    """What scoring needs of an encoder. It is read once a study: ImageNet's features take 10 GB."""
 
-
-class ClassMarker:
-    """A control that is active on every image that it is shown, and points nowhere."""
-
-    def activations(self, images: Tensor) -> Tensor:
-        return 1 + torch.rand(len(images), 1) / 1000  # the selection needs an order
-
-    def maps(self, image: Tensor, concepts: Sequence[int]) -> Tensor:
-        return torch.ones_like(image[:1])
+    features: Callable[[list[str]], Tensor]
+    grid: tuple[int, ...]
+    centre: Tensor
+    baseline: pd.Series
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,23 +62,26 @@ class EncoderStudy(OnBackbone):
 
     def features(self, ids: list[str], device: torch.device) -> Tensor:
         model = dino.load_dino(self.side) if self.encoder == dino.NAME else load_model(self.encoder)
-        network: Any = model.to(device).network
+        photos = self.bcos().photos(size=self.side).only(ids)
+        return over_in_parts(f"Encoding with {self.encoder}", self._encode, model, photos, device)[
+            0
+        ].contiguous()
 
-        def encode(images: Tensor) -> Tensor:
-            images = model.normalised(functional.interpolate(images, self.side, mode="bilinear"))
-            return network.forward_intermediates(images, indices=1, norm=True, intermediates_only=True)[
-                0
-            ].half()
-
-        return over(encode, self.bcos().photos(size=self.side).only(ids), device)[0].contiguous()
+    def _encode(self, model: Any, images: Tensor) -> Tensor:
+        images = model.normalised(functional.interpolate(images, self.side, mode="bilinear"))
+        (last,) = model.network.forward_intermediates(images, indices=1, norm=True, intermediates_only=True)
+        return last.half()
 
     def run(self, device: torch.device) -> Outcome:
         data = self.bcos().photos()
         features, rows = self.features(data.ids, device), []
         centre = torch.stack([each.double().mean((1, 2)) for each in features]).mean(0)
+        own = _lookup(data.ids, features)
         for group, ids in {ALL: data.ids, **_by_class(data)}.items():
-            own = _lookup(data.ids, features)
-            rows += [self._baseline(group, draw, ids, own, centre) for draw in range(DRAWS)]
+            rows += [
+                resumed((group, draw), partial(self._baseline, group, draw, ids, own, centre))
+                for draw in range(DRAWS)
+            ]
         tables = {
             "baselines": pd.DataFrame(rows),
             "centre": pd.DataFrame({"channel": range(len(centre)), "mean": centre.numpy()}),
@@ -129,119 +126,123 @@ class ConsistencyStudy(OnBackbone):
     """
 
     kind = "consistency"
-    version = 1 + DictionaryStudy.version + EncoderStudy.version
-    source: Literal["fact", "channels", "crp", "craft", "class_marker"]
+    version = 4
+    source: Source
     concepts: int
     encoders: Sequence[str] = (dino.NAME,)
     side: int = 224
     craft_photos: int = 20
 
+    def builds_on(self) -> dict[str, int]:
+        return super().builds_on() | {"study encoder": EncoderStudy.version}
+
     def run(self, device: torch.device) -> Outcome:
-        find, data, chosen = from_cache(device), self.bcos().photos(), []
-        groups = _by_class(data) if self.source in ("craft", "class_marker") else {ALL: data.ids}
-        make, features, eligible = self._maker(find, device), {}, 0
+        find, data, encoded = from_cache(device), self.bcos().photos(), {}
+        model = self._model(find, device)
         for encoder in self.encoders:
-            features[encoder] = _lookup(data.ids, find(self._seen_by(encoder)).state()["features"])
-        for group, ids in groups.items():
-            concepts = make(group)
-            with global_seed(derive_seed(self.seed, str(group), "concepts")):
-                activations = over(concepts.activations, data.only(ids), device)[0]
-                tops = {
-                    j: top_images(activations[:, j]) for j in torch.randperm(activations.shape[1]).tolist()
-                }
-            scored = [j for j, top in tops.items() if len(top) >= LEAST_IMAGES]
-            eligible += len(scored)
-            picked = scored[: math.ceil(self.concepts / len(groups))]
-            selection = {j: {ids[at]: float(activations[at, j]) for at in tops[j]} for j in picked}
-            if selection:
-                chosen.append(self._score(group, concepts, selection, features, find, device))
-        if not chosen:
+            outcome = find(self._seen_by(encoder))
+            encoded[encoder] = self._encoded(outcome, data.ids, outcome.state()["features"])
+        tracer = self._tracer(encoded)
+        if self.source in ("craft", "class_marker"):
+            groups, examples = _by_class(data), self._examples()
+            count = math.ceil(self.concepts / len(groups))
+            jobs = [(group, data.only(ids), examples(group), count) for group, ids in groups.items()]
+            traced = dict(
+                zip(
+                    groups,
+                    in_parts(f"Tracing {self.source}", tracer.of_class, model, jobs, device),
+                    strict=True,
+                )
+            )
+        else:
+            traced = {ALL: tracer.shared(model, data, self.concepts, device)}
+        scored = [
+            self._score(group, each["selection"], each["traces"], encoded)
+            for group, each in traced.items()
+            if each["selection"]
+        ]
+        if not scored:
             raise InputError(
                 f"No {self.source} concept is active on {LEAST_IMAGES} photos. Score more photos."
             )
-        tables = {name: pd.concat([each[name] for each in chosen], ignore_index=True) for name in chosen[0]}
-        return Outcome(tables, {"eligible": eligible})
+        tables = {name: joined(scored, name) for name in scored[0]}
+        return Outcome(tables, {"eligible": sum(each["eligible"] for each in traced.values())})
 
     def recheck(
         self, recorded: Find, photos: int, draws: random.Random, device: torch.device
     ) -> dict[str, pd.DataFrame]:
         """One concept on its recorded photos, under the first encoder."""
-        data, make = self.bcos().photos(), self._maker(recorded, device)
+        data, model = self.bcos().photos(), self._model(recorded, device)
         (group, concept), rows = draws.choice(
             list(recorded(self).tables["photos"].groupby(["group", "concept"]))
         )
         if not set(ids := list(rows["sample"])) <= set(data.ids):
             raise DataMissing(f"This copy of {data.name} lacks some of their photos.")
-        concepts, encoder = make(int(group)), self._seen_by(self.encoders[0])
+        group, concept, data, encoder = (
+            int(group),
+            int(concept),
+            data.only(ids),
+            self._seen_by(self.encoders[0]),
+        )
+        encoded = {encoder.encoder: self._encoded(recorded(encoder), ids, encoder.features(ids, device))}
+        tracer = self._tracer(encoded)
+        concepts = tracer.concepts(model, self._examples()(group), device)
         with global_seed(self.seed):
-            strengths = over(concepts.activations, data.only(ids), device)[0][:, concept].tolist()
-        features = {encoder.encoder: _lookup(ids, encoder.features(ids, device))}
-        selection = {int(concept): dict(zip(ids, strengths, strict=True))}
-        return self._score(int(group), concepts, selection, features, recorded, device)
+            strengths = over(concepts.activations, data, device)[0][:, concept].tolist()
+        trace = tracer.trace(concepts, data, [[concept]] * len(ids), device)
+        return self._score(group, {concept: dict(zip(ids, strengths, strict=True))}, [trace], encoded)
 
     def _seen_by(self, encoder: str) -> EncoderStudy:
         return EncoderStudy(backbone=self.backbone, encoder=encoder, side=self.side, seed=self.seed)
 
-    def _maker(self, find: Find, device: torch.device) -> Callable[[int], Concepts]:
-        """From a class, or ALL, to its concepts."""
-        shared: Concepts = ClassMarker()
-        if self.source == "craft":
-            model, train = self.bcos().standard_model(device), self.bcos().photos(training=True)
-            members = _by_class(train)
-            return lambda group: Craft(
-                model,
-                torch.stack([each.image for each in train.only(members[group][: self.craft_photos])]).to(
-                    device
-                ),
-            )
+    def _encoded(self, outcome: Outcome, ids: list[str], features: Tensor) -> _Encoded:
+        rows = outcome.tables["baselines"]
+        baseline = rows[(rows["group"] == ALL) != (self.source == "craft")]["consistency"]
+        return _Encoded(_lookup(ids, features), tuple(features.shape[2:]), _centre(outcome), baseline)
+
+    def _tracer(self, encoded: Mapping[str, _Encoded]) -> Tracer:
+        return Tracer(self.source, {encoder: each.grid for encoder, each in encoded.items()}, self.seed)
+
+    def _model(self, find: Find, device: torch.device) -> nn.Module:
+        """Load the network that holds the concepts."""
         if self.source == "fact":
-            shared = self.fact(find, device)
-        elif self.source == "channels":
-            shared = Fact(find(self.bcos()).model(), self.layer).to(device)
-        elif self.source == "crp":
-            shared = Crp(self.bcos().standard_model(device))
-        return lambda _: shared
+            return self.fact(find, device)
+        if self.source == "channels":
+            return Fact(find(self.bcos()).model(), self.layer).to(device)
+        return nn.Identity() if self.source == "class_marker" else self.bcos().standard_model(device)
+
+    def _examples(self) -> Callable[[int], Dataset | None]:
+        """Map a class to the training photos that CRAFT is fitted on. Other sources have none."""
+        if self.source != "craft":
+            return lambda _: None
+        train = self.bcos().photos(training=True)
+        members = _by_class(train)
+        return lambda group: train.only(members[group][: self.craft_photos])
 
     def _score(
-        self,
-        group: int,
-        concepts: Concepts,
-        selection: dict[int, dict[str, float]],
-        features: dict[str, Callable[[list[str]], Tensor]],
-        find: Find,
-        device: torch.device,
+        self, group: int, selection: Selection, traces: Sequence[Result], encoded: Mapping[str, _Encoded]
     ) -> dict[str, pd.DataFrame]:
-        """`selection` holds each concept's activation in its top photos, strongest first."""
-        data, asked = self.bcos().photos(), defaultdict(list)
-        for concept, top in selection.items():
-            for name in top:
-                asked[name].append(concept)
-        grids = {encoder: seen(list(asked)[:1]).shape[2:] for encoder, seen in features.items()}
-        weights, described = dict[tuple[int, str, str], Tensor](), {}
-        for name, own in tqdm(asked.items(), desc=f"Tracing {self.source}", unit="image", leave=False):
-            sample = data.read(name)
-            maps = concepts.maps(sample.image.to(device), own).cpu()
-            both = torch.stack([maps, _top_pixels(maps, derive_seed(self.seed, name, "ties"))], 1)
-            for concept, pair, extent in zip(own, both, fewest_holding(maps) / maps[0].numel(), strict=True):
-                described[concept, name] = sample.label, float(extent)
-                weights |= {(concept, name, encoder): on_grid(pair, grid) for encoder, grid in grids.items()}
-
+        wanted = by_photo(selection)
+        labels = dict(zip(wanted, (label for part in traces for label in part["labels"]), strict=True))
+        pairs = ((concept, name) for name, own in wanted.items() for concept in own)
+        places = {pair: at for at, pair in enumerate(pairs)}
+        extents = torch.cat([part["extents"] for part in traces]).tolist()
         photos = [
-            [group, concept, name, described[concept, name][0], strength, described[concept, name][1]]
+            [group, concept, name, labels[name], strength, extents[places[concept, name]]]
             for concept, top in selection.items()
             for name, strength in top.items()
         ]
         scores = []
-        for encoder, seen in features.items():
-            outcome = find(self._seen_by(encoder))
-            baselines = outcome.tables["baselines"]
-            baseline = baselines[(baselines["group"] == ALL) != (self.source == "craft")]["consistency"]
+        for encoder, seen in encoded.items():
+            weights = torch.cat([part["weights"][encoder] for part in traces])
             for concept, top in selection.items():
-                maps = torch.stack([weights[concept, name, encoder] for name in top])
-                with global_seed(derive_seed(self.seed, f"{group} {concept}", "shuffle")):
-                    found = _variants(seen(list(top)), maps, torch.tensor([*top.values()]), _centre(outcome))
-                for variant, value in found.items():
-                    score = math.nan if variant == "raw" else c2_score(value, baseline)
+                maps = weights[[places[concept, name] for name in top]]
+                seed = derive_seed(self.seed, f"{group} {concept}", "shuffle")
+                variants = resumed(
+                    fingerprint(encoder, seed, top, maps), partial(_variants, seen, top, maps, seed)
+                )
+                for variant, value in variants.items():
+                    score = math.nan if variant == "raw" else c2_score(value, seen.baseline)
                     scores.append([group, concept, encoder, variant, value, score])
         return {
             "photos": pd.DataFrame(
@@ -253,28 +254,24 @@ class ConsistencyStudy(OnBackbone):
         }
 
 
-def _variants(features: Tensor, maps: Tensor, strengths: Tensor, centre: Tensor) -> dict[str, float]:
-    (own, tenth), cycle, ten = maps.unbind(1), torch.randperm(len(maps)), slice(MATCHED_IMAGES)
+def _variants(encoded: _Encoded, top: dict[str, float], maps: Tensor, seed: int) -> dict[str, float]:
+    own, tenth = maps.unbind(1)
+    cycle = torch.randperm(len(maps), generator=torch.Generator().manual_seed(seed))
     shuffled = torch.empty_like(own).index_copy(0, cycle, own[cycle.roll(1)])  # no photo keeps its own
     kinds = {"plain": own, "shuffled": shuffled, "flat": torch.ones_like(own), "tenth": tenth}
-    found = {name: concept_consistency(features, each, strengths, centre) for name, each in kinds.items()}
-    for name, each in {"ten": own, "matched": tenth}.items():
-        found[name] = concept_consistency(features[ten], each[ten], strengths[ten], centre)
-    return found | {"raw": concept_consistency(features, own, strengths)}
-
-
-def _top_pixels(maps: Tensor, seed: int) -> Tensor:
-    """1 on each map's highest pixels, with ties in a seeded random order."""
-    order = torch.randperm(maps[0].numel(), generator=torch.Generator().manual_seed(seed))
-    ranked = order[maps.flatten(1)[:, order].argsort(dim=1, descending=True, stable=True)]
-    top = ranked[:, : round(MATCHED_AREA * len(order))]
-    return torch.zeros_like(maps).flatten(1).scatter(1, top, 1).view_as(maps)
+    raw = region_means(encoded.features(list(top)), torch.stack([*kinds.values()], 1))
+    means = dict(zip(kinds, (raw - encoded.centre).unbind(1), strict=True))
+    means |= {"ten": means["plain"][:MATCHED_IMAGES], "matched": means["tenth"][:MATCHED_IMAGES]}
+    strengths = torch.tensor([*top.values()])
+    return {
+        name: mean_cosine(each, strengths[: len(each)]) for name, each in (means | {"raw": raw[:, 0]}).items()
+    }
 
 
 def _by_class(data: Dataset) -> dict[int, list[str]]:
     members = defaultdict[Any, list[str]](list)
     for name in data.ids:
-        members[data.labels[name] if data.labels else data.read(name).label].append(name)
+        members[data.label(name)].append(name)
     return dict(sorted(members.items()))
 
 

@@ -2,19 +2,24 @@
 
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import torch
-from tqdm import tqdm
+from torch import Tensor
 
 from xaibook import settings
 from xaibook.concepts.importance import saliency, sobol
+from xaibook.concepts.traces import Fact
 from xaibook.datasets.sample import Dataset
 from xaibook.experiments.bcos_study import drawn
-from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
+from xaibook.experiments.dictionary_study import OnBackbone, from_cache
+from xaibook.experiments.parts import Result, batch_size, in_parts, joined, split
 from xaibook.experiments.studies import Find, Outcome
 from xaibook.metrics.dictionaries import deletion_logits
 from xaibook.seeding import derive_seed, global_seed
+
+PART = 4  # photos: each takes hundreds of passes, or with Sobol's ranking thousands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +35,7 @@ class DeletionStudy(OnBackbone):
     """
 
     kind = "concept_deletion"
-    version = 1 + DictionaryStudy.version
+    version = 3
     n: int
     n_sobol: settings.ZeroOrMore
     designs: int = 32
@@ -46,16 +51,31 @@ class DeletionStudy(OnBackbone):
         """All but Sobol's curves, which take thousands of passes a photo."""
         return self._tables(recorded, drawn(self.bcos().photos(), recorded(self), photos, draws), [], device)
 
-    @torch.no_grad()
     def _tables(
         self, find: Find, data: Dataset, with_sobol: list[str], device: torch.device
     ) -> dict[str, pd.DataFrame]:
-        model, parts = self.fact(find, device), []
-        classes = torch.tensor(find(self.bcos()).facts["classes"])
-        always = torch.tensor(
-            (find(self.trained()).tables["concepts"]["active"] == 1).tolist(), device=device
-        )
-        for sample in tqdm(data, desc="Deleting concepts", unit="image"):
+        classes = find(self.bcos()).facts["classes"]
+        always = (find(self.trained()).tables["concepts"]["active"] == 1).tolist()
+        work = partial(self._curves, torch.tensor(classes), torch.tensor(always))
+        jobs = [(some, [name for name in some.ids if name in with_sobol]) for some in split(data, PART)]
+        return {
+            "curves": joined(
+                in_parts("Deleting concepts", work, self.fact(find, device), jobs, device), "curves"
+            )
+        }
+
+    @torch.no_grad()
+    def _curves(
+        self,
+        classes: Tensor,
+        always: Tensor,
+        model: Fact,
+        data: Dataset,
+        with_sobol: list[str],
+        device: torch.device,
+    ) -> Result:
+        parts, always, size = [], always.to(device), batch_size()
+        for sample in data:
             codes = model.codes(sample.image[None].to(device))
             target, seed = int(model.logits(codes).argmax()), derive_seed(self.seed, sample.id, "deletion")
             shares, codes = model.contributions(codes, [target])[0], codes[0]
@@ -66,13 +86,13 @@ class DeletionStudy(OnBackbone):
                 "random": torch.zeros_like(shares),  # all tied
             }
             if sample.id in with_sobol:
-                rankings["sobol"] = sobol(model, codes, target, self.designs, seed)
+                rankings["sobol"] = sobol(model, codes, target, self.designs, seed, size)
             active = codes.flatten(1).any(1)
             for name, importance in rankings.items():
                 for spared in (False, True):
                     with global_seed(seed):
                         removable = active & ~always if spared else active
-                        logits = deletion_logits(model, codes, importance, removable, self.steps).cpu()
+                        logits = deletion_logits(model, codes, importance, removable, self.steps, size).cpu()
                     best = logits == logits.amax(1, keepdim=True)  # with no concept left, all classes tie
                     curve = {
                         "step": range(self.steps + 1),

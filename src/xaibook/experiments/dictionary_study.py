@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,16 @@ from torch import Tensor
 from xaibook import paths, settings
 from xaibook.concepts.dictionary import Dictionary, train_dictionary, training_vectors
 from xaibook.concepts.traces import Fact
+from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
-from xaibook.experiments.bcos_study import (
-    BcosStudy,
-    batches,
-    drawn,
-    over,
-    round_and_save,
-)
+from xaibook.experiments.bcos_study import BcosStudy, drawn, round_and_save
+from xaibook.experiments.parts import BATCH, Result, current, in_parts, joined, resumed, split
+from xaibook.experiments.passes import batches, over
 from xaibook.experiments.studies import Find, Outcome, Study, make_study, perform
 from xaibook.metrics.dictionaries import fewest_holding, label_entropy, matched_cosines
 from xaibook.models.bcos import six_channels
-from xaibook.seeding import derive_seed, global_seed
+from xaibook.seeding import derive_seed, fingerprint, global_seed
 
 TRACED = 100  # the first photos, whose strongest concept is also traced to its pixels
 
@@ -54,14 +51,8 @@ class DictionaryRecipe:
     start: settings.Seed = settings.Seed(0)  # noqa: RUF009
 
 
-@cache
-def _fingerprints(folder: Path) -> dict[str, str]:
-    """Those of the data sets in `folder`, which would otherwise be read again for every study."""
-    return {}
-
-
 def from_cache(device: torch.device) -> Find:
-    return lambda study: perform(study, device, _fingerprints(paths.data_dir()))
+    return lambda study: perform(study, device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +70,12 @@ class OnBackbone(Study):
 
     def datasets(self) -> Sequence[Dataset]:
         return self.bcos().datasets()
+
+    def builds_on(self) -> dict[str, int]:
+        uses_one = self.dictionary is not None and not isinstance(self, DictionaryStudy)
+        return {"study bcos": BcosStudy.version} | (
+            {"study dictionary": DictionaryStudy.version} if uses_one else {}
+        )
 
     def recipe(self) -> DictionaryRecipe:
         if not {"size", "k", "steps"} <= set(self.dictionary or {}):
@@ -103,7 +100,7 @@ class DictionaryStudy(OnBackbone):
     """A trained dictionary, with what it does to each test photo (`photos`) and each concept's reach."""
 
     kind = "dictionary"
-    version = 1 + BcosStudy.version  # its own, and that of what it builds on
+    version = 2
 
     def run(self, device: torch.device) -> Outcome:
         recipe, (train, test) = self.recipe(), self.datasets()
@@ -111,19 +108,29 @@ class DictionaryStudy(OnBackbone):
             raise InputError(f"Holding out {recipe.held_out} of {len(train)} photos leaves none. Hold fewer.")
         backbone = from_cache(device)(self.bcos())
         model, classes = Fact(backbone.model(), self.layer).to(device), backbone.facts["classes"]
+        held_out, seen = keeping_resized(train[kept:]), fingerprint(*model.state_dict().values())
+        channels = over(model.activations, test[:1], device)[0].shape[1]
 
         def accuracy() -> float:
-            predicted, labels = over(lambda images: model(images).argmax(1), train[kept:], device)
+            predicted, labels = over(lambda images: model(images).argmax(1), held_out, device)
             return float((torch.tensor(classes)[predicted] == torch.tensor(labels)).float().mean())
 
-        channels = over(model.activations, test[:1], device)[0].shape[1]
-        with global_seed(derive_seed(self.seed, str(recipe.start), "dictionary")):
-            model.dictionary = dictionary = Dictionary(channels, recipe.size, recipe.k).to(device)
-            if recipe.steps:
-                vectors = _vectors(self.bcos(), paths.data_dir(), self.layer, kept, device)
-                choose = accuracy if recipe.held_out else None
-                train_dictionary(dictionary, vectors, recipe.steps, recipe.batch, recipe.rate, choose)
-        weights = round_and_save(dictionary.requires_grad_(False))
+        def fit() -> Result:
+            with global_seed(derive_seed(self.seed, str(recipe.start), "dictionary")):
+                model.dictionary = fitted = Dictionary(channels, recipe.size, recipe.k).to(device)
+                if recipe.steps:
+                    vectors = _vectors(self.bcos(), paths.data_dir(), self.layer, kept, device)
+                    choose, snapshots = (
+                        accuracy if recipe.held_out else None,
+                        current().snapshots(seen, "steps"),
+                    )
+                    train_dictionary(
+                        fitted, vectors, recipe.steps, recipe.batch, recipe.rate, choose, snapshots
+                    )
+            return dict(fitted.state_dict())
+
+        model.dictionary = dictionary = self._holding(resumed(seen, fit)).to(device)
+        weights = round_and_save(dictionary)
         photos, activations = _measure(model, test, classes, test.ids[:TRACED], device)
         concepts = {
             "concept": range(recipe.size),
@@ -146,7 +153,10 @@ class DictionaryStudy(OnBackbone):
         return {"accuracy": rows["label"] == rows["predicted"]} if self.recipe().steps else {}
 
     def rebuilt(self, outcome: Outcome) -> Dictionary:
-        state, recipe = outcome.state(), self.recipe()
+        return self._holding(outcome.state())
+
+    def _holding(self, state: Mapping[str, Tensor]) -> Dictionary:
+        recipe = self.recipe()
         with global_seed(0):
             dictionary = Dictionary(state["encoder"].shape[1], recipe.size, recipe.k)
         dictionary.load_state_dict(state)
@@ -158,14 +168,23 @@ def _vectors(study: BcosStudy, data_folder: Path, layer: str, count: int, device
     network = from_cache(device)(study).model().to(device)
     with global_seed(derive_seed(study.seed, layer, "vectors")):
         train = study.photos(training=True)[:count]
-        return over(lambda images: training_vectors(network, layer, images), train, device)[0]
+        # In fixed batches: the draws follow them, and training amplifies rounding.
+        return over(partial(training_vectors, network, layer), train, device, BATCH)[0]
 
 
-@torch.no_grad()
 def _measure(
     model: Fact, data: Dataset, classes: list[int], traced: list[str], device: torch.device
 ) -> tuple[pd.DataFrame, Tensor]:
-    """A row for each photo, and the concepts' activations."""
+    """Return a row for each photo, and the concepts' activations."""
+    jobs = [(some, classes, traced) for some in split(data)]
+    parts = in_parts("Scoring a dictionary", _measure_part, model, jobs, device)
+    return joined(parts, "photos"), torch.cat([part["activations"] for part in parts])
+
+
+@torch.no_grad()
+def _measure_part(
+    model: Fact, data: Dataset, classes: list[int], traced: list[str], device: torch.device
+) -> Result:
     assert model.dictionary is not None
     parts, activations, names = [], [], iter(data.ids)
     for images, labels in batches(data, device):
@@ -191,12 +210,12 @@ def _measure(
             "logit_without_top": edited.gather(1, predicted[:, None])[:, 0],
             "changed_without_top": edited.argmax(1) != predicted,
         }
-        row = {"sample": ids, "label": labels, "predicted": [classes[each] for each in predicted]}
+        row = {"sample": ids, "label": labels, "predicted": [classes[each] for each in predicted.tolist()]}
         parts.append(
             pd.DataFrame(row | {name: each.float().cpu().numpy() for name, each in measures.items()})
         )
         activations.append(strengths.cpu())
-    return pd.concat(parts, ignore_index=True), torch.cat(activations)
+    return {"photos": pd.concat(parts, ignore_index=True), "activations": torch.cat(activations)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,7 +223,7 @@ class StabilityStudy(OnBackbone):
     """The cosine of each direction of `dictionary` with its partner in the dictionary `other`."""
 
     kind = "stability"
-    version = 1 + DictionaryStudy.version
+    version = 3
     other: Mapping[str, Any]
 
     def run(self, device: torch.device) -> Outcome:

@@ -12,20 +12,24 @@ import pandas as pd
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import DataMissing
+from xaibook.experiments import training
 from xaibook.experiments.grid import compute
+from xaibook.experiments.parts import Result, batch_size, in_parts, joined, split
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.studies import Find, Outcome, Study
-from xaibook.experiments.table import as_table
+from xaibook.experiments.table import KEY, as_table
 from xaibook.experiments.training import Training, train
+from xaibook.explainers.catalog import METHODS
 from xaibook.explainers.damage import Damage, damaged
+from xaibook.metrics.catalog import METRICS
 from xaibook.models.reader import fit_templates, linear_reader
 
 Entries = Sequence[Sequence[Any]]  # each a name and its settings
+LEAST_BATCH = 32  # the networks and the digits are so small that fewer waste time, even on a CPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +53,11 @@ class MetricStudy(Study):
         taught = load_dataset("planted", split="train", copies=1)
         return [load_dataset("planted", split="test")[: self.n], taught[: self.n_train]]
 
+    def builds_on(self) -> dict[str, int]:
+        versions = {f"method {name}": METHODS[name].version for name, _ in self.maps if name in METHODS}
+        versions |= {f"metric {name}": METRICS[name].version for name, _ in self.metrics if name in METRICS}
+        return versions | ({} if self.classifier is None else {"training": training.VERSION})
+
     def run(self, device: torch.device) -> Outcome:
         tested, taught = self.datasets()
         weights: bytes | None
@@ -56,26 +65,23 @@ class MetricStudy(Study):
             weights = safetensors.torch.save({"templates": fit_templates(taught)})
         else:
             weights = train(Training(**self.classifier), str(device)).weights
-        build = self.rebuilt(Outcome({}, weights=weights))
-        with torch.no_grad():
-            hits = [int(build(each)(each.image[None]).argmax()) == each.label for each in tested]
-        return Outcome({"scores": self._score(build, tested, device)}, {"correct": hits}, weights)
+        parts = self._score(Outcome({}, weights=weights), tested, device)
+        return Outcome(
+            {"scores": joined(parts, "scores")}, {"correct": [part["correct"] for part in parts]}, weights
+        )
 
     def rebuilt(self, outcome: Outcome) -> Callable[[Sample], nn.Module]:
         """From a sample to its classifier: the linear reader has other weights for each."""
-        if self.classifier is None:
-            return partial(linear_reader, outcome.state()["templates"])
-        channels, side, _ = self.datasets()[0][0].image.shape
-        model = Training(**self.classifier).build([channels, 10, side], trained=True)
-        model.network.load_state_dict(outcome.state())
-        return lambda _: model.eval()
+        return partial(self._classifier_of, self._module(outcome))
 
     def recheck(
         self, recorded: Find, photos: int, draws: random.Random, device: torch.device
     ) -> dict[str, pd.DataFrame]:
         tested = self.datasets()[0]
         some = tested.only(draws.sample(tested.ids, min(photos, len(tested))))
-        return {"scores": self._score(recorded(self).model(), some, device)}
+        rows = joined(self._score(recorded(self), some, device), "scores")
+        failed = recorded(self).tables["scores"].query("status == 'failed'")  # they say nothing of the code
+        return {"scores": rows[~rows.set_index(KEY).index.isin(failed.set_index(KEY).index)]}
 
     def grades(self, outcome: Outcome) -> dict[str, list[bool]]:
         """Only the reader's: a classifier is among its chapter's trainings."""
@@ -93,17 +99,46 @@ class MetricStudy(Study):
             return partial(damaged, **{"kind": name, **given})
         return mask if name == "mask" else given
 
-    def _score(
-        self, build: Callable[[Sample], nn.Module], tested: Dataset, device: torch.device
-    ) -> pd.DataFrame:
-        rows, metrics = [], [_metric(*each) for each in self.metrics]
-        title = "Linear reader" if self.classifier is None else self.classifier["title"]
-        for sample in tqdm(tested, f"Trying the metrics on {title}", unit="image"):
-            maps = [(_title(name, given), self.method(name, given, sample)) for name, given in self.maps]
-            plan = make_plan({title: build(sample)}, maps, metrics, tested.only([sample.id]), seed=self.seed)
-            with warnings.catch_warnings(action="ignore"):  # Quantus warns of every constant map
-                rows += compute(plan, device=str(device), batch_size=32, cache=False, progress=False).rows
-        return as_table(rows)
+    def _module(self, outcome: Outcome) -> nn.Module:
+        """Load the classifier, or the linear reader's templates."""
+        if self.classifier is None:
+            return nn.ParameterDict(outcome.state()).requires_grad_(False)
+        channels, side, _ = self.datasets()[0][0].image.shape
+        model = Training(**self.classifier).build([channels, 10, side], trained=True)
+        model.network.load_state_dict(outcome.state())
+        return model.eval()
+
+    def _classifier_of(self, module: Any, sample: Sample) -> nn.Module:
+        return linear_reader(module["templates"].cpu(), sample) if self.classifier is None else module
+
+    def _name(self) -> str:
+        return "Linear reader" if self.classifier is None else self.classifier["title"]
+
+    def _score(self, outcome: Outcome, tested: Dataset, device: torch.device) -> list[Result]:
+        label, jobs = f"Trying the metrics on {self._name()}", [(one,) for one in split(tested, 1)]
+        return in_parts(label, self._score_one, self._module(outcome), jobs, device)
+
+    def _score_one(self, module: nn.Module, one: Dataset, device: torch.device) -> Result:
+        (sample,) = one
+        model = self._classifier_of(module, sample).to(device)  # an audit runs a module where it is
+        with torch.no_grad():
+            correct = int(model(sample.image[None].to(device)).argmax()) == sample.label
+        maps = [(_title(name, given), self.method(name, given, sample)) for name, given in self.maps]
+        metrics = [_metric(*each) for each in self.metrics]
+        plan = make_plan({self._name(): model}, maps, metrics, one, seed=self.seed)
+        size = max(batch_size(), LEAST_BATCH)
+        with warnings.catch_warnings(action="ignore"):  # Quantus warns of every constant map
+            rows = as_table(
+                compute(plan, device=str(device), batch_size=size, cache=False, progress=False).rows
+            )
+        # Quantus also refuses some, by an assertion that would fail again in every run.
+        refused = (rows["metric"] == "mprt") & rows["detail"].str.match(
+            "(?i)AssertionError.*attribution", na=False
+        )
+        return {
+            "scores": rows.assign(status=rows["status"].mask(refused, "not_applicable")),
+            "correct": correct,
+        }
 
 
 def _title(name: str, given: Mapping[str, Any]) -> str:

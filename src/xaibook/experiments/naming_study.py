@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import torch
@@ -10,9 +11,13 @@ from timm.data import ImageNetInfo
 from torch import Tensor
 
 from xaibook.concepts.naming import clip_describer, word_scores
+from xaibook.concepts.traces import Fact
+from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
-from xaibook.experiments.bcos_study import drawn, over
-from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
+from xaibook.experiments.bcos_study import drawn
+from xaibook.experiments.dictionary_study import OnBackbone, from_cache
+from xaibook.experiments.parts import Result, resumed, split
+from xaibook.experiments.passes import over, over_in_parts
 from xaibook.experiments.studies import Find, Outcome
 from xaibook.models.loading import load_model
 
@@ -32,7 +37,7 @@ class NamingStudy(OnBackbone):
     """
 
     kind = "naming"
-    version = 1 + DictionaryStudy.version
+    version = 3
     namer: str
     words: Sequence[str] | None = None
     top: int = 100
@@ -40,11 +45,17 @@ class NamingStudy(OnBackbone):
 
     def run(self, device: torch.device) -> Outcome:
         data, (words, describe) = self.bcos().photos(), self._describer(device)
-        activations = over(self.fact(from_cache(device), device).activations, data, device)[0]
+        model = self.fact(from_cache(device), device)
+        activations = over_in_parts("Activating concepts", Fact.activations, model, data, device)[0]
         named = ((activations > 0).sum(0) >= self.top).nonzero()[:, 0]
         if not len(named):
             raise InputError(f"No concept is active on {self.top} photos. Name concepts from fewer.")
-        seen = over(describe, self.bcos().photos(size=self.side), device)[0]
+
+        def described(some: Dataset) -> Result:
+            return {"words": over(describe, some, device)[0]}
+
+        parts = split(self.bcos().photos(size=self.side))
+        seen = torch.cat([resumed(some.ids, partial(described, some))["words"] for some in parts])
         best = word_scores(activations[:, named], seen, self.top).topk(min(3, len(words))).indices
         photos = [
             [data.ids[at], concept, float(activations[at, concept])]

@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 
 from xaibook.concepts.traces import Fact
-from xaibook.experiments.bcos_study import batches
-from xaibook.experiments.dictionary_study import DictionaryStudy, OnBackbone, from_cache
+from xaibook.experiments.dictionary_study import OnBackbone, from_cache
+from xaibook.experiments.parts import BATCH
+from xaibook.experiments.passes import batches
 from xaibook.experiments.studies import Find, Outcome
 from xaibook.models.devices import synchronise
 
@@ -19,7 +20,7 @@ class OverheadStudy(OnBackbone):
     """The `seconds` a photo of each network. They take turns on one batch, so that they share any load."""
 
     kind = "overhead"
-    version = 1 + DictionaryStudy.version
+    version = 3
     rounds: int = 20
 
     @torch.no_grad()
@@ -30,7 +31,7 @@ class OverheadStudy(OnBackbone):
             "bcos": Fact(find(self.bcos()).model(), self.layer).to(device),
             "fact": self.fact(find, device),
         }
-        images, _ = next(batches(self.bcos().photos(), device))
+        images, _ = next(batches(self.bcos().photos(), device, BATCH))  # the size is part of what is measured
         for turn in range(self.rounds + 1):
             for name in random.Random(turn).sample(list(networks), len(networks)):
                 synchronise(device)

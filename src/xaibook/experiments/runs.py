@@ -10,6 +10,7 @@ from xaibook.errors import InputError, XaibookError
 from xaibook.experiments import provenance
 from xaibook.experiments.earlier import Earlier
 from xaibook.experiments.grid import compute
+from xaibook.experiments.parts import Resources
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.recording import Recording
 from xaibook.experiments.studies import Outcome, Study, outcomes_for_recording, perform, recorded_outcomes
@@ -22,7 +23,7 @@ from xaibook.experiments.training import (
     train,
 )
 from xaibook.metrics.catalog import CURVED_METRICS
-from xaibook.models.devices import choose_device
+from xaibook.models.devices import choose_batch_size, choose_device
 from xaibook.seeding import fingerprint
 
 Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
@@ -56,8 +57,11 @@ class LiveRun:
 
     def study(self, study: Study, keep: bool) -> Outcome:
         if (key := study.key()) not in self.outcomes:
-            self.outcomes[key] = perform(study, choose_device(self.device), self.data_prints)
-        self.hardware.add(self.outcomes[key].facts["hardware"])
+            resources = Resources(
+                choose_batch_size(self.device, self.batch_size), self.scheduler, self.device
+            )
+            self.outcomes[key] = perform(study, choose_device(self.device), self.data_prints, resources)
+        self.hardware.update(self.outcomes[key].facts["hardware"].split("; "))
         if keep:
             self.kept.add(key)
         return self.outcomes[key]

@@ -8,6 +8,7 @@ import torch
 from xaibook import settings
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
+from xaibook.experiments import training
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Model
 from xaibook.models.shapley import VALIDATED, ShapleyViT, fit_shapley
@@ -47,6 +48,7 @@ def train_shapley(
     held = min(VALIDATED, max(1, len(data) // 10))
     # Hashing every image would take as long as an epoch, so the ids and the validation images stand for all.
     key = copied.fingerprint(), data.ids, data[:held].fingerprint(), sorted(recipe.items()), seed
-    fit_shapley(copied, data[held:], data[:held], key, seed, progress, **recipe)
+    version = () if training.VERSION == 1 else (training.VERSION,)  # the first version's keys lack it
+    fit_shapley(copied, data[held:], data[:held], key + version, seed, progress, **recipe)
     copied.name = copied.name and f"{copied.name} with ViT-Shapley"
     return copied.eval()

@@ -1,18 +1,19 @@
 """A computation that is no audit, named by its settings, so that it can be cached, recorded and replayed.
 
 A kind of study is a frozen, keyword-only dataclass under `Study`, listed in `KINDS`. Its fields are its
-settings, and hold only what JSON can. A study that builds on another calls `perform` on it.
+settings, and hold only what JSON can. A study that builds on another calls `perform` on it, and
+names it in `builds_on`.
 """
 
 import json
 import random
-import shutil
 import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -22,10 +23,12 @@ import torch
 from xaibook import paths, settings
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import WeightsUnavailable, XaibookError, unknown
+from xaibook.experiments.parts import Progress, Resources, current, failed_rows, running
 from xaibook.experiments.recording import Recording, read_recording
 from xaibook.experiments.table import options_text
 from xaibook.experiments.training import Trained
-from xaibook.models.devices import hardware
+from xaibook.files import replacing
+from xaibook.models.devices import hardware, ieee_fp32
 from xaibook.seeding import fingerprint
 
 CACHE_FORMAT = 1
@@ -42,6 +45,8 @@ KINDS = {
     "metric_trial": "metric_study.MetricStudy",
 }
 _WEIGHTS = "weights.safetensors"
+# A key omits whatever is still at its first version, as it omits default settings. All others began at 1.
+_FIRST_VERSIONS = {"study dictionary": 2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +91,11 @@ class Study(ABC):
     version: ClassVar[int]  # raise it whenever the results change: it is part of every stored key
     seed: settings.Seed = settings.Seed(0)  # noqa: RUF009
 
+    def __init_subclass__(cls) -> None:
+        """Hold every kind to IEEE fp32, whoever calls it: FaCT's sums do not close in TF32."""
+        for name in {"run", "recheck"} & vars(cls).keys():
+            setattr(cls, name, ieee_fp32()(vars(cls)[name]))
+
     @abstractmethod
     def datasets(self) -> Sequence[Dataset]:
         """All the data that it reads."""
@@ -115,10 +125,18 @@ class Study(ABC):
         """This study with each choice that it left to the data set fixed, as `facts` of a run record it."""
         return self
 
+    def builds_on(self) -> dict[str, int]:
+        """List the versions of the studies, trainings, methods and metrics beneath it, at any depth."""
+        return {}
+
     def key(self) -> str:
-        """Its kind, its version and the settings that differ from the defaults, as JSON."""
+        """Its kind, its version, the settings that differ from the defaults and the raised versions of
+        what it builds on, as JSON.
+        """
         given = settings.changed(self.kind, type(self), vars(self))
-        return json.dumps({"kind": self.kind, "version": self.version, "settings": given}, sort_keys=True)
+        named = {"kind": self.kind, "version": self.version, "settings": given}
+        raised = {name: now for name, now in self.builds_on().items() if now != _FIRST_VERSIONS.get(name, 1)}
+        return json.dumps(named | ({"builds_on": raised} if raised else {}), sort_keys=True)
 
     def data_prints(self, known: dict[str, str] | None = None) -> dict[str, str]:
         """A fingerprint of each data set, by its name and options. `known` saves reading one twice."""
@@ -144,30 +162,67 @@ def make_study(kind: str, given: Mapping[str, Any]) -> Study:
     return build(**settings.changed(kind, build, given))
 
 
-def perform(study: Study, device: torch.device, known: dict[str, str] | None = None) -> Outcome:
-    """Run a study, unless the cache has it for the very same data."""
+def perform(
+    study: Study,
+    device: torch.device,
+    known: dict[str, str] | None = None,
+    resources: Resources | None = None,
+) -> Outcome:
+    """Run a study, or the rest of an interrupted one, unless the cache has it for the very same data.
+
+    Inside another study, `known` and `resources` default to that study's.
+    """
+    known = current().data_prints if known is None else known
     prints = study.data_prints(known)
-    folder = paths.cache_dir() / f"studies-v{CACHE_FORMAT}" / fingerprint(study.key(), sorted(prints.items()))
-    with suppress(XaibookError):  # absent or damaged
-        if not (stored := read_recording(folder)).altered():
-            return Outcome(stored.tables, stored.manifest["facts"], stored.files.get(_WEIGHTS), study)
-    started = time.perf_counter()
-    with torch.inference_mode(False):
+    name = fingerprint(study.key(), sorted(prints.items()))
+    folder = paths.cache_dir() / f"studies-v{CACHE_FORMAT}" / name
+    if stored := _stored(study, folder):
+        return stored
+    parts = paths.cache_dir() / f"parts-v{CACHE_FORMAT}" / name
+    progress, started = Progress(resources or current().resources, parts, known), time.perf_counter()
+    with running(progress):
         found = study.run(device)
-    seconds = round(time.perf_counter() - started)
+    seconds = round(time.perf_counter() - started + progress.earlier_seconds)
+    machines = "; ".join([hardware(device), *sorted(progress.hardware)])
     facts = json.loads(json.dumps(found.facts))  # as it will be read back
-    facts |= {"seconds": seconds, "hardware": hardware(device), "data": prints}
-    files = {} if found.weights is None else {_WEIGHTS: found.weights}
+    facts |= {"seconds": seconds, "hardware": machines, "data": prints}
+    outcome = replace(found, facts=facts, study=study)
+    if failed := failed_rows(outcome.tables):
+        warnings.warn(
+            f"{len(failed)} rows of the {study.kind} study failed, and the next run tries them again. "
+            f"The first says: {failed[0]}",
+            stacklevel=2,
+        )
+    elif _store(outcome, folder):
+        progress.discard()
+    return outcome
+
+
+def _stored(study: Study, folder: Path) -> Outcome | None:
+    with suppress(XaibookError, KeyError):  # absent or damaged
+        stored = read_recording(folder)
+        facts = stored.manifest["facts"]
+        # The first release kept failed rows, and no checksum of the facts.
+        intact = stored.manifest.get("facts_checksum", fingerprint(facts)) == fingerprint(facts)
+        if intact and not stored.altered() and not failed_rows(stored.tables):
+            return Outcome(stored.tables, facts, stored.files.get(_WEIGHTS), study)
+    return None
+
+
+def _store(outcome: Outcome, folder: Path) -> bool:
+    facts, files = outcome.facts, {} if outcome.weights is None else {_WEIGHTS: outcome.weights}
+    manifest = {"study": outcome.study.key(), "facts": facts, "facts_checksum": fingerprint(facts)}
     try:
-        shutil.rmtree(folder, ignore_errors=True)
-        Recording({"study": study.key(), "facts": facts}, found.tables, [], files).write(folder)
+        with replacing(folder) as draft:  # `write` itself refuses to replace a damaged folder
+            Recording(manifest, outcome.tables, [], files).write(draft)
     except OSError as error:
         warnings.warn(
             f"Cannot write to the cache in {folder} ({error.strerror}), so this study would be run again. "
             "Free some space, or point XAIBOOK_CACHE elsewhere.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return replace(found, facts=facts, study=study)
+        return False
+    return True
 
 
 def outcomes_for_recording(

@@ -1,0 +1,121 @@
+"""A cached study is never stale, and never lost to a failed write."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from study_helpers import AT, STUDIES, TRIAL, assert_same, outcomes
+
+from xaibook import paths
+from xaibook.experiments import training
+from xaibook.experiments.bcos_study import BcosStudy
+from xaibook.experiments.consistency_study import EncoderStudy
+from xaibook.experiments.dictionary_study import DictionaryStudy
+from xaibook.experiments.metric_study import MetricStudy
+from xaibook.experiments.recording import read_recording, recorded_chapters
+from xaibook.experiments.studies import make_study, perform, recorded_outcomes
+from xaibook.explainers.catalog import METHODS
+from xaibook.metrics.catalog import METRICS
+
+CPU = torch.device("cpu")
+ALL = STUDIES | {
+    "concepts": make_study("concept_model", {}),
+    "stability": make_study("stability", AT | {"other": AT["dictionary"]}),
+    "trained trial": make_study("metric_trial", {"classifier": {"title": "CNN"}}),
+}
+ON_A_DICTIONARY = {"fact", "deletion", "naming", "stability"}
+OTHER_CONCEPTS = {"crp", "craft", "class_marker"}
+
+
+def keys_moved_by(change):
+    before = {name: study.key() for name, study in ALL.items()}
+    change()
+    return {name for name, study in ALL.items() if study.key() != before[name]}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "moved"),
+    [
+        (BcosStudy, "version", {"bcos", "dictionary"} | ON_A_DICTIONARY | OTHER_CONCEPTS),
+        (DictionaryStudy, "version", {"dictionary"} | ON_A_DICTIONARY),
+        (EncoderStudy, "version", {"fact"} | OTHER_CONCEPTS),
+        (training, "VERSION", {"concepts", "trained trial"}),
+    ],
+)
+def test_a_key_follows_the_studies_and_trainings_beneath_it(monkeypatch, owner, name, moved):
+    assert keys_moved_by(lambda: monkeypatch.setattr(owner, name, getattr(owner, name) + 1)) == moved
+
+
+@pytest.mark.parametrize(
+    ("catalog", "name", "moved"),
+    [(METHODS, "saliency", {"trial"}), (METRICS, "ebpg", {"trial"}), (METHODS, "rise", set())],
+)
+def test_a_key_follows_the_methods_and_metrics_that_it_uses(monkeypatch, catalog, name, moved):
+    raised = replace(catalog[name], version=catalog[name].version + 1)
+    assert keys_moved_by(lambda: monkeypatch.setitem(catalog, name, raised)) == moved
+
+
+@pytest.mark.slow
+def test_every_recorded_study_has_todays_key():
+    recordings = [read_recording(paths.results_dir() / name) for name in recorded_chapters()]
+    keys = [(key, each.study.key()) for one in recordings for key, each in recorded_outcomes(one).items()]
+    assert keys
+    assert all(then == now for then, now in keys)
+
+
+def test_only_the_digit_with_a_failed_row_is_tried_again(monkeypatch):
+    seen, method = [], MetricStudy.method
+
+    def flaky(name, given, sample):
+        seen.extend([sample.id] * (name == "mask"))
+        return (lambda *_: 1 / 0) if name == "mask" and len(seen) == 2 else method(name, given, sample)
+
+    monkeypatch.setattr(MetricStudy, "method", staticmethod(flaky))
+    with pytest.warns(UserWarning, match="1 rows of the metric_trial study failed.*ZeroDivisionError"):
+        (broken,) = outcomes("trial")
+    assert not list(paths.cache_dir().glob("studies-v1/*"))
+    (mended,) = outcomes("trial")
+    assert seen[3:] == [seen[1]]
+    assert_same([mended], [STUDIES["trial"].run(CPU)], 0)
+    rechecked = STUDIES["trial"].recheck(lambda _: broken, 3, random.Random(0), CPU)
+    assert len(rechecked["scores"]) == len(mended.tables["scores"]) - 1
+
+
+@pytest.mark.slow
+def test_a_map_that_quantus_refuses_is_no_failure(monkeypatch):
+    def never_positive(name, given, sample):
+        return lambda model, images, targets: -1 - images
+
+    monkeypatch.setattr(MetricStudy, "method", staticmethod(never_positive))
+    study = make_study(
+        "metric_trial",
+        TRIAL | {"maps": [["mask", {}]], "metrics": [["mprt", {"abs": False, "normalise": False}]], "n": 1},
+    )
+    assert set(perform(study, CPU).tables["scores"]["status"]) == {"not_applicable"}
+
+
+def test_a_released_entry_is_found_and_a_damaged_one_stays_until_its_successor_is_complete(monkeypatch):
+    (first,) = outcomes("trial")
+    (file,) = paths.cache_dir().glob("studies-v1/*/manifest.json")
+    manifest = json.loads(file.read_text())
+    file.write_text(json.dumps({name: each for name, each in manifest.items() if name != "facts_checksum"}))
+    with monkeypatch.context() as patch:
+        patch.setattr(MetricStudy, "run", None)
+        assert outcomes("trial")[0].facts == first.facts
+
+    file.write_text(altered := json.dumps(manifest | {"facts": first.facts | {"correct": []}}))
+
+    def full(*given):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space left"):
+        patch.setattr("xaibook.experiments.recording._write_json", full)
+        assert outcomes("trial")[0].facts["correct"] == first.facts["correct"]
+    assert file.read_text() == altered
+
+    file.write_text("{")
+    monkeypatch.setattr(MetricStudy, "_score_one", None)  # its parts outlived the failed write
+    assert_same(outcomes("trial"), [first], 0)
+    assert json.loads(file.read_text())["facts"]["correct"] == first.facts["correct"]
