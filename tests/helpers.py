@@ -6,14 +6,18 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import nbformat
 import torch
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from timm.models import VisionTransformer
 from torch import nn
 
 import xaibook as xb
 from xaibook.models.shapley import ShapleyViT
+from xaibook.publish.notebooks import Notebook, chapters
 
 ROOT = Path(__file__).parents[1]
+PROFILES = {"book": {"flag": True, "count": 3, "names": ["a"], "share": 1.0}, "quick": {"count": 1}}
 
 # Settings that make each costly method cheap on a 16-pixel image.
 FEW_PASSES = {
@@ -84,6 +88,18 @@ def recording(model):
     seen = []
     with model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone())):
         yield seen
+
+
+def small_notebook(path, *sources, tags=("parameters",), profiles=PROFILES):
+    cells = [
+        new_markdown_cell("# Small"),
+        new_code_cell("profile = 'book'", metadata={"tags": list(tags)}),
+        new_code_cell(f"PROFILES = {profiles}", metadata={"tags": ["profiles"]}),
+        *((new_markdown_cell if each.startswith("## ") else new_code_cell)(each) for each in sources),
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nbformat.write(new_notebook(cells=cells, metadata=chapters()["transfer"].read().metadata), path)
+    return Notebook(path)
 
 
 def run(*words, cwd=None, module="xaibook", **environment):

@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import warnings
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
@@ -25,6 +26,21 @@ app.add_typer(data_app, name="data")
 
 Profile = Annotated[str, typer.Option(help="quick, book or paper.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"xaibook {metadata.version('xaibook')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -114,12 +130,17 @@ def run(
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Dask cluster.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the notebook and its results.")] = Path("runs"),
     record: Annotated[bool, typer.Option("--record", help="Also update data/results/.")] = False,
+    dry: Annotated[bool, typer.Option("--dry-run", help="Only list its needs, time and memory.")] = False,
 ) -> None:
     """Compute one chapter, resuming from the cache, and write its executed notebook."""
-    from xaibook.publish.running import run_chapter
+    from xaibook.publish.running import dry_run, run_chapter
 
     given = {"profile": profile, "device": device, "precision": precision, "scheduler": scheduler}
     given |= dict(each.partition("=")[::2] for each in parameter or [])
+    if dry:
+        text, ready = dry_run(chapter, given)
+        print(text)
+        raise typer.Exit(int(not ready))
     notebook, results = run_chapter(chapter, given, out, record=record)
     print(f"Notebook: {notebook}")
     if results:
@@ -132,12 +153,11 @@ def run(
 def claims(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Print the ledger of claims."""
     from xaibook import paths
-    from xaibook.experiments.recording import read_recording, recorded_chapters
+    from xaibook.experiments.recording import read_ledger, recorded_chapters
     from xaibook.report.claims import as_ledger, as_records
     from xaibook.report.ledger import ledger_text
 
-    stored = (read_recording(paths.results_dir() / name) for name in recorded_chapters())
-    ledger = as_ledger(row for recording in stored for row in recording.claims)
+    ledger = as_ledger(row for name in recorded_chapters() for row in read_ledger(paths.results_dir() / name))
     print(json.dumps(as_records(ledger), indent=2) if as_json else ledger_text(ledger))
 
 

@@ -4,18 +4,15 @@ from contextlib import suppress
 
 import nbformat
 import pytest
-from helpers import ROOT, run, small_vit
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from helpers import PROFILES, ROOT, run, small_notebook, small_vit
 
 import xaibook as xb
 from xaibook import paths
 from xaibook.errors import WeightsUnavailable
 from xaibook.experiments.recording import read_recording
-from xaibook.publish.notebooks import Notebook, chapters
+from xaibook.publish.notebooks import chapters
 from xaibook.publish.parameters import HOW_TO_RUN, resolve
 from xaibook.publish.running import run_chapter
-
-PROFILES = {"book": {"flag": True, "count": 3, "names": ["a"], "share": 1.0}, "quick": {"count": 1}}
 
 
 def test_text_becomes_the_parameters_own_type():
@@ -56,18 +53,6 @@ def test_only_unchanged_book_parameters_replay(given, mode):
 def test_bad_parameters_are_refused(given, message):
     with pytest.raises(xb.XaibookError, match=message):
         resolve(PROFILES, given)
-
-
-def small_notebook(path, *sources, tags=("parameters",), profiles=PROFILES):
-    cells = [
-        new_markdown_cell("# Small"),
-        new_code_cell("profile = 'book'", metadata={"tags": list(tags)}),
-        new_code_cell(f"PROFILES = {profiles}", metadata={"tags": ["profiles"]}),
-        *map(new_code_cell, sources),
-    ]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    nbformat.write(new_notebook(cells=cells, metadata=chapters()["transfer"].read().metadata), path)
-    return Notebook(path)
 
 
 def test_a_notebook_without_a_parameters_cell_is_refused(tmp_path):

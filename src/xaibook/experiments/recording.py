@@ -73,6 +73,26 @@ def read_recording(folder: Path) -> Recording:
         raise _damaged(folder, error) from error
 
 
+def read_intact(folder: Path) -> Recording:
+    """As `read_recording`, but it refuses values that fail their checksum."""
+    recording = read_recording(folder)
+    if altered := recording.altered():
+        raise _damaged(folder, XaibookError(f"{', '.join(altered)} fail their checksum"))
+    return recording
+
+
+def read_ledger(folder: Path) -> list[dict[str, Any]]:
+    """A run's claims, checked, without its rows."""
+    manifest = read_manifest(folder)
+    try:
+        claims = json.loads((folder / LEDGER).read_bytes())
+    except (OSError, ValueError) as error:
+        raise _damaged(folder, error) from error
+    if Recording(manifest, {}, claims).altered():
+        raise _damaged(folder, XaibookError("its claims fail their checksum"))
+    return list(claims)
+
+
 def compute_minutes(manifest: Mapping[str, Any]) -> float:
     """What a run's rows, trainings and studies took, whether or not it found them in the cache."""
     return (manifest["compute_seconds"] + manifest.get("training_seconds", 0)) / 60
@@ -82,10 +102,12 @@ def paper_of(chapter: str) -> str:
     return chapter.removesuffix("_controls")
 
 
-def paper_recordings(chapter: str) -> dict[str, Recording]:
+def paper_recordings(chapter: str, apart_from: str = "") -> dict[str, Recording]:
     """Those of a paper's two chapters, which share some audits and studies."""
-    names = [name for name in recorded_chapters() if paper_of(name) == paper_of(chapter)]
-    return {name: read_recording(paths.results_dir() / name) for name in names}
+    names = [
+        name for name in recorded_chapters() if paper_of(name) == paper_of(chapter) and name != apart_from
+    ]
+    return {name: read_intact(paths.results_dir() / name) for name in names}
 
 
 def recorded_chapters() -> list[str]:

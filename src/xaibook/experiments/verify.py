@@ -102,7 +102,8 @@ def _recheck_studies(
 def _with_shared_weights(recording: Recording) -> dict[str, Outcome]:
     """Its studies. A paper's two chapters share some, and only one of them keeps the weights."""
     outcomes = recorded_outcomes(recording)
-    for other in paper_recordings(recording.manifest.get("chapter", "")).values() if outcomes else ():
+    chapter = recording.manifest.get("chapter", "")
+    for other in paper_recordings(chapter, apart_from=chapter).values() if outcomes else ():
         for key, twin in recorded_outcomes(other).items():
             # Equal facts hold the same time and history, and so mean the very same run.
             if key in outcomes and outcomes[key].weights is None and outcomes[key].facts == twin.facts:

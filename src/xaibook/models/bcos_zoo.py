@@ -106,10 +106,9 @@ def load_bcos(name: str, *, pretrained: bool = True) -> BcosNetwork:
     """A published network, whose logits lack the constant that its loss added."""
     if name not in PUBLISHED:
         raise unknown("B-cos network", name, PUBLISHED)
-    build, file = PUBLISHED[name]
-    network = build().eval().requires_grad_(False)
+    network = PUBLISHED[name][0]().eval().requires_grad_(False)
     if pretrained:
-        take_published(network, checkpoints.read_weights(_fetched(file)))
+        take_published(network, checkpoints.read_weights(fetched(name)))
     else:
         _level_gains(network)
     return network
@@ -143,8 +142,13 @@ def take_published(network: BcosNetwork, state: dict[str, Tensor]) -> None:
         layer.load_state_dict({"weight": weight})
 
 
-def _fetched(file: str) -> Path:
-    path = paths.cache_dir() / "bcos" / file
+def weights_file(name: str) -> Path:
+    return paths.cache_dir() / "bcos" / PUBLISHED[name][1]
+
+
+def fetched(name: str) -> Path:
+    path = weights_file(name)
+    file = path.name
     if not path.is_file():
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

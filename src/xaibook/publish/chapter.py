@@ -1,5 +1,6 @@
 """A notebook's link to its parameters, its rows and its ledger."""
 
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,11 +19,13 @@ from xaibook.experiments.recording import (
     check_replaceable,
     compute_minutes,
     paper_recordings,
-    read_recording,
+    read_intact,
 )
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.studies import Outcome, make_study
 from xaibook.experiments.training import Named, Trained, make_training
+from xaibook.models.devices import choose_device, hardware
+from xaibook.publish.needs import Data, Needs
 from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
 from xaibook.report import claims
 from xaibook.report.display import Shown
@@ -57,15 +60,49 @@ class Chapter:
         self._unshown: list[str] = []
         if chosen.results_dir:
             check_replaceable(Path(chosen.results_dir))
+        if self.mode != "replay":
+            place = chosen.scheduler or hardware(choose_device(chosen.device))
+            print(f"Computing {name} at {chosen.profile} on {place}", file=sys.stderr)
 
     @cached_property
     def _run(self) -> LiveRun | Replay:
         """Made on first use, since a live notebook asks only for its parameters."""
         chosen = self._chosen
         if self.mode == "replay":
-            return Replay(read_recording(paths.results_dir() / self._name), self.command())
+            return Replay(read_intact(paths.results_dir() / self._name), self.command())
         earlier = Earlier(paper_recordings(self._name)) if self.mode == "extend" else None
         return LiveRun(chosen.device, chosen.batch_size, chosen.scheduler, earlier)
+
+    def needs(
+        self,
+        *,
+        data: Sequence[Data] = (),
+        weights: Sequence[str] = (),
+        optional_weights: Sequence[str] = (),
+        example_weights: Sequence[str] = (),
+        extras: Sequence[str] = (),
+        work: float = 1,
+        held_gigabytes: float = 0,
+    ) -> None:
+        """Declare what the run needs, in a cell tagged `needs`, and stop if any of it is missing.
+
+        Args:
+            data: Each a data set's name, or a pair (name, options) that names a split.
+            weights: Pretrained networks, by name. An empty name is passed over.
+            optional_weights: Those without which the run goes on, and reports them as not run.
+            example_weights: Those of the live examples, which a replay needs too.
+            extras: The package's extras, such as "clip".
+            work: Any number that grows with the run's time, for `--dry-run` to scale its estimate by.
+            held_gigabytes: The data that the run holds in memory, beyond what it holds at `quick`.
+        """
+        declared = Needs(
+            data=data,
+            weights=weights,
+            optional_weights=optional_weights,
+            example_weights=example_weights,
+            extras=extras,
+        )
+        declared.for_run(self._chosen).check()
 
     def choose(self, parameter: str, options: Mapping[str, T]) -> T:
         """The option that a parameter names. Any other value is refused, with the nearest one."""

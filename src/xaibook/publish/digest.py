@@ -14,8 +14,8 @@ from xaibook.errors import InputError
 from xaibook.experiments.recording import (
     compute_minutes,
     paper_of,
+    read_ledger,
     read_manifest,
-    read_recording,
     recorded_chapters,
 )
 from xaibook.publish.notebooks import chapters
@@ -39,7 +39,7 @@ def gathered_ledger(results: Path) -> pd.DataFrame:
     rows = [
         row | {"evidence": links[row["id"]]}
         for name, links in _evidence().items()
-        for row in read_recording(results / name).claims
+        for row in read_ledger(results / name)
     ]
     return as_ledger(rows).assign(evidence=[row["evidence"] for row in rows])
 

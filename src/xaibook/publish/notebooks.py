@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import nbformat
@@ -14,6 +15,7 @@ from traitlets.config import Config
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError, unknown
+from xaibook.publish.needs import Needs
 from xaibook.publish.parameters import HOW_TO_RUN, Parameters, Profiles, resolve
 
 
@@ -48,9 +50,25 @@ class Notebook:
         self._tagged("parameters")
         return resolve(self.profiles(), {**given, "mode": "compute"} if self.is_live() else given)
 
-    def execute(self, parameters: Parameters, output: Path) -> None:
-        """Run every cell, in the current folder, and write the executed notebook to `output`."""
+    def needs(self, parameters: Parameters) -> Needs:
+        """What the cell tagged `needs` declares at these parameters. It reads nothing but them."""
+        declared: dict[str, Any] = {}
+        names = {"p": SimpleNamespace(**parameters.values), "chapter": SimpleNamespace(needs=declared.update)}
+        for cell in self.read().cells:
+            if "needs" in cell.metadata.get("tags", []):
+                exec(cell.source, names)
+        return Needs(**declared).for_run(parameters)
+
+    def execute(self, parameters: Parameters, output: Path, *, show_steps: bool = False) -> None:
+        """Run every cell, in the current folder. `output` is replaced only if all of them succeed."""
+        partial = output.with_suffix(".partial.ipynb")
+        self._execute(parameters, partial, show_steps)
+        partial.replace(output)
+
+    def _execute(self, parameters: Parameters, output: Path, show_steps: bool) -> None:
         import papermill  # slow to import, and `xaibook list` has no need of it
+
+        from xaibook.publish.progress import ENGINE
 
         how = {name: getattr(parameters, name) for name in HOW_TO_RUN}
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -59,12 +77,13 @@ class Notebook:
         try:
             with tempfile.TemporaryDirectory() as sockets:
                 executed = papermill.execute_notebook(
-                    self.path,
-                    output,
+                    _literal(self.path),
+                    _literal(output),
                     how | parameters.changes,
                     kernel_name="python3",
                     progress_bar=False,
-                    stderr_file=sys.stderr,
+                    engine_name=ENGINE,
+                    show_steps=show_steps,
                     config=_kernel_config(Path(sockets)),
                 )
         except papermill.PapermillExecutionError as error:
@@ -87,6 +106,11 @@ class Notebook:
         raise InputError(
             f"{self.path.name} has no cell tagged {tag!r}, so its parameters would have no effect."
         )
+
+
+def _literal(path: Path) -> str:
+    """papermill reads braces in a path as a template, and some prefixes as addresses."""
+    return str(path.absolute()).replace("{", "{{").replace("}", "}}")
 
 
 def _kernel_config(sockets: Path) -> Config:

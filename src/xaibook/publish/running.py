@@ -7,8 +7,10 @@ from typing import Any
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError
-from xaibook.experiments.recording import check_replaceable, read_recording
-from xaibook.publish.notebooks import find_chapter
+from xaibook.experiments.recording import check_replaceable, read_intact
+from xaibook.files import check_writable
+from xaibook.publish.notebooks import Notebook, find_chapter
+from xaibook.publish.parameters import Parameters
 
 
 def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool) -> tuple[Path, Path | None]:
@@ -16,9 +18,7 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
     notebook = find_chapter(name)
     if record and notebook.is_live():
         raise InputError(f"{name} is computed whenever the book is built, so it has nothing to --record.")
-    parameters = notebook.resolve({"mode": "compute", **given})
-    if parameters.mode == "replay":
-        raise InputError("`xaibook run` always computes. To replay the recorded rows, use `xaibook build`.")
+    parameters = _computing(notebook, given)
     if record and (parameters.profile != "book" or parameters.changes or parameters.precision != "fp32"):
         raise InputError(
             "--record stores what the book prints, so it takes the book profile unchanged. Edit the profile "
@@ -29,14 +29,16 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
             "--record updates data/results/ in a checkout. Clone the repository and run it there."
         )
     output = out / f"{name}-{parameters.profile}.ipynb"
+    check_writable(output)
     if notebook.is_live():
-        notebook.execute(parameters, output)
+        notebook.execute(parameters, output, show_steps=True)
         return output, None
     results = Path(parameters.results_dir or output.with_suffix(""))
     check_replaceable(results)
-    notebook.execute(replace(parameters, results_dir=str(results)), output)
+    check_writable(results.parent / output.name)
+    notebook.execute(replace(parameters, results_dir=str(results)), output, show_steps=True)
 
-    recording = read_recording(results)
+    recording = read_intact(results)
     scores = recording.tables["scores"]
     broken = scores[scores["status"].isin(["failed", "unavailable"])]
     if record and not broken.empty:
@@ -48,3 +50,39 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
         recording.manifest["command"] += " --record"
         recording.write(paths.results_dir() / name)
     return output, results
+
+
+def dry_run(name: str, given: Mapping[str, Any]) -> tuple[str, bool]:
+    """What a run needs and would cost on this machine, as text, and whether it could start."""
+    from xaibook.models.devices import choose_device, hardware
+    from xaibook.publish.costs import estimate, pass_seconds
+
+    notebook = find_chapter(name)
+    parameters = _computing(notebook, given)
+    device = choose_device(parameters.device)
+    items = list(notebook.needs(parameters).items())
+    lines = [parameters.command(name), f"Device: {hardware(device)}", "Needs:" if items else "Needs nothing."]
+    for item in items:
+        lines += [f"  {item.kind:9}{item.name:44} {item.state}", *[f"           {item.fix}"] * bool(item.fix)]
+    if cost := estimate(notebook, parameters, pass_seconds(parameters.device)):
+        lines += [f"Time: about {_duration(cost.seconds)}, from an empty cache and without downloads"]
+        lines += [f"Memory: about {cost.gigabytes:.1f} GB"]
+        if parameters.profile == "paper" or parameters.changes or device.type != "cpu":
+            lines += ["Both are scaled from other runs on a CPU, so take them as an order of magnitude."]
+    missing = sum(bool(item.fix) for item in items)
+    lines += [f"It cannot start: {missing} of its needs are not met." if missing else "It can start."]
+    return "\n".join(lines), not missing
+
+
+def _computing(notebook: Notebook, given: Mapping[str, Any]) -> Parameters:
+    parameters = notebook.resolve({"mode": "compute", **given})
+    if parameters.mode == "replay":
+        raise InputError("`xaibook run` always computes. To replay the recorded rows, use `xaibook build`.")
+    return parameters
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{float(f'{seconds / length:.2g}'):,g} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -15,6 +15,7 @@ import yaml
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError
+from xaibook.files import check_writable
 from xaibook.publish.colab import self_installing
 from xaibook.publish.digest import gathered_ledger, ledger_html, substitutions
 from xaibook.publish.notebooks import chapters, find_chapter
@@ -34,6 +35,9 @@ def build_site(profile: str, out: Path, *, public: bool = False) -> Path:
         raise InputError(f"{out} holds files that are not a built book. Give --out a new or empty folder.")
     if public and profile == "paper":
         raise InputError("--public hides data sets that the paper profile needs. Leave one of the two out.")
+    check_writable(out / "index.html")
+    for notebook in chapters().values():
+        notebook.needs(notebook.resolve({"profile": profile})).check()
     with tempfile.TemporaryDirectory(prefix="xaibook-") as temporary:
         work = Path(temporary)
         book = _copy_sources(work)

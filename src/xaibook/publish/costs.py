@@ -1,0 +1,106 @@
+"""How long a run will take here and how much memory, from measured runs and a short timing of this machine.
+
+`python -m xaibook.publish.costs` measures the runs again, into data/results/costs.json.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xaibook import paths
+from xaibook.experiments.recording import compute_minutes, read_manifest
+from xaibook.publish.notebooks import Notebook, chapters
+from xaibook.publish.parameters import Parameters
+
+_FILE = "costs.json"
+# Recorded chapters that are short enough to run again, which ties the recordings' times to the timing.
+_ANCHORS = ("primer", "metrics")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    gigabytes: float
+
+
+def pass_seconds(device: str) -> float:
+    """The best of a few timings of a gradient pass, through a small CNN and a small ViT at random weights."""
+    import timm
+    import torch
+
+    from xaibook.models.devices import choose_device, synchronise
+
+    place, total = choose_device(device), 0.0
+    images = torch.rand(4, 3, 224, 224, device=place, requires_grad=True)
+    for name in ("resnet18", "vit_tiny_patch16_224"):
+        network, times = timm.create_model(name).eval().requires_grad_(False).to(place), []
+        for _ in range(4):
+            started = time.perf_counter()
+            torch.autograd.grad(network(images).sum(), images)
+            synchronise(place)
+            times.append(time.perf_counter() - started)
+        total += min(times)
+    return total
+
+
+def estimate(notebook: Notebook, parameters: Parameters, speed: float) -> Cost | None:
+    """From an empty cache, on a machine whose `pass_seconds` is `speed`. None if it was never measured."""
+    stored = json.loads((paths.results_dir() / _FILE).read_bytes())
+    if (quick := stored["quick"].get(notebook.name)) is None:
+        return None
+    needs = notebook.needs(parameters)
+    base = notebook.needs(notebook.resolve({"profile": "quick" if parameters.profile == "quick" else "book"}))
+    slower = speed / stored["pass_seconds"]
+    # Starting up and drawing gain little from more cores or a GPU.
+    seconds = quick["seconds"] * max(slower, 0.7)
+    if parameters.profile == "quick":
+        seconds *= (1 + needs.work / base.work) / 2
+    else:
+        seconds += (
+            _recorded_seconds(notebook) * stored["per_recorded_second"] * slower * needs.work / base.work
+        )
+    return Cost(seconds, quick["gigabytes"] + needs.held_gigabytes)
+
+
+def _recorded_seconds(notebook: Notebook) -> float:
+    if notebook.is_live():
+        return 30  # own_model's training and audit
+    return 60 * compute_minutes(read_manifest(paths.results_dir() / notebook.name))
+
+
+def _measured(chapter: str, profile: str) -> dict[str, float]:
+    import psutil  # IPython installs it
+
+    with tempfile.TemporaryDirectory(prefix="xaibook-") as folder:
+        command = [sys.executable, "-m", "xaibook", "run", chapter, "--profile", profile, "--device", "cpu"]
+        environment = os.environ | {"XAIBOOK_CACHE": str(Path(folder) / "cache")}
+        started, peak = time.perf_counter(), 0
+        run = psutil.Popen(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL)
+        while run.poll() is None:
+            try:
+                peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children(recursive=True)]))
+            except psutil.NoSuchProcess:
+                continue
+            time.sleep(0.2)
+        if run.returncode:
+            raise subprocess.CalledProcessError(run.returncode, command)
+    return {"seconds": round(time.perf_counter() - started, 1), "gigabytes": round(peak / 1e9, 2)}
+
+
+def main() -> None:
+    from xaibook.models.devices import choose_device, hardware
+
+    found: dict[str, Any] = {"hardware": hardware(choose_device("cpu")), "pass_seconds": pass_seconds("cpu")}
+    found["quick"] = {name: _measured(name, "quick") for name in chapters()}
+    found["book"] = {name: _measured(name, "book") for name in _ANCHORS}
+    spent = sum(found["book"][name]["seconds"] - found["quick"][name]["seconds"] for name in _ANCHORS)
+    found["per_recorded_second"] = spent / sum(_recorded_seconds(chapters()[name]) for name in _ANCHORS)
+    (paths.results_dir() / _FILE).write_text(json.dumps(found, indent=2) + "\n", "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""What a run needs, which is checked before it computes anything."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from xaibook import paths
+from xaibook.datasets.catalog import DATASETS, load_dataset
+from xaibook.errors import DataMissing, WeightsUnavailable, XaibookError
+from xaibook.publish.parameters import Parameters
+
+Data = str | tuple[str, Mapping[str, Any]]
+_EXTRAS = {"clip": "transformers", "cluster": "distributed"}
+
+
+class Item(NamedTuple):
+    kind: str
+    name: str
+    state: str
+    fix: str = ""  # how to get it, if the run cannot start without that
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """See `Chapter.needs`."""
+
+    data: Sequence[Data] = ()
+    weights: Sequence[str] = ()
+    optional_weights: Sequence[str] = ()
+    example_weights: Sequence[str] = ()
+    extras: Sequence[str] = ()
+    work: float = 1
+    held_gigabytes: float = 0
+
+    def for_run(self, parameters: Parameters) -> "Needs":
+        if parameters.mode == "replay":
+            return Needs(example_weights=self.example_weights, work=self.work)
+        return replace(self, extras=[*self.extras, *["cluster"] * bool(parameters.scheduler)])
+
+    def items(self) -> Iterator[Item]:
+        """Each need, and whether this machine has it. No host is contacted."""
+        yield from {item.name: item for item in map(_data_item, self.data)}.values()
+        for name in self._networks():
+            yield Item("weights", name, "on hand" if _on_hand(name) else "downloaded on first use")
+        for extra in dict.fromkeys(self.extras):
+            fix = "" if find_spec(_EXTRAS[extra]) else f'Run: pip install "xaibook[{extra}]"'
+            yield Item("extra", extra, "missing" if fix else "installed", fix)
+
+    def check(self) -> None:
+        """Raise one error that names all that is missing."""
+        from xaibook.models.weights import check_reachable
+
+        fixes = [f"{item.name}: {item.fix}" for item in self.items() if item.fix]
+        for name in (each for each in self._networks() if not _on_hand(each)):
+            try:
+                check_reachable(name)
+            except WeightsUnavailable as error:
+                if name in (*self.weights, *self.example_weights):
+                    fixes.append(str(error))
+                    break  # each further try would wait as long
+                warnings.warn(f"{error} The run goes on without it.", stacklevel=2)
+        if fixes:
+            raise XaibookError("\n- ".join(["Nothing was computed, because this run lacks:", *fixes]))
+
+    def _networks(self) -> list[str]:
+        named = [*self.example_weights, *self.weights, *self.optional_weights]
+        return list(dict.fromkeys(filter(None, named)))
+
+
+def _on_hand(name: str) -> bool:
+    from xaibook.models.weights import on_hand  # imports torch
+
+    return on_hand(name)
+
+
+def _data_item(data: Data) -> Item:
+    name, options = (data, {}) if isinstance(data, str) else data
+    title = f"{name} ({options['split']})" if "split" in options else name
+    try:
+        return Item("data", title, f"{len(load_dataset(name, **options)):,} images")
+    except DataMissing as error:
+        fix = str(error)
+        if name == "imagenet" and options.get("split") == "train":
+            fix = (
+                "Download ILSVRC2012_img_train.tar from https://image-net.org, which needs an account. Unpack "
+                f"it, and each of the 1,000 archives in it, to {paths.data_dir() / name / 'train'}/<class id>/."
+            )
+        elif name in DATASETS and not DATASETS[name].archives and DATASETS[name].by_hand:
+            fix = DATASETS[name].by_hand.format(root=paths.data_dir() / name)
+        return Item("data", title, "missing", fix)
+    except XaibookError as error:
+        return Item("data", title, "unreadable", str(error))
