@@ -68,7 +68,7 @@ def audit(
     layout: Annotated[Literal["NCHW", "NHWC"] | None, typer.Option(help="That layer's layout.")] = None,
     seed: Annotated[int, typer.Option(help="It fixes every random draw.")] = 0,
     device: Device = "auto",
-    batch_size: Annotated[int, typer.Option(min=1, help="Raise it on a GPU.")] = 4,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="By default it suits the device.")] = None,
 ) -> None:
     """Find out which explanation methods beat the controls on your model and your images."""
     means, stds = _numbers("--mean", mean), _numbers("--std", std)  # before the slow import

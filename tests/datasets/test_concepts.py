@@ -165,6 +165,13 @@ def test_a_turn_moves_pixels_and_points_as_torchvisions_does(degrees):
     torch.testing.assert_close(moved.parts, transforms.rotate(points, degrees).data, atol=1e-3, rtol=0)
 
 
+def test_a_turn_is_the_same_inside_mixed_precision():
+    sample = xb.Sample("a", torch.rand(3, 64, 64))
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = View(degrees=20).of(sample).image
+    assert inside.equal(View(degrees=20).of(sample).image)
+
+
 def test_patches_are_counted_row_by_row():
     points = torch.tensor([[0, 0], [16, 15.9], [223.9, 16], [224, 5], [-0.1, 5], [torch.nan] * 2])
     assert patches_of(points, 224, 14).tolist() == [0, 1, 27, -1, -1, -1]

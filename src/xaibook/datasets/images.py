@@ -47,7 +47,7 @@ def open_image(path: Path, *, upright: bool = False) -> Image.Image:
     if not path.is_file():
         raise InputError(f"{path.name} is missing, or a link to nothing. Replace or remove it.")
     try:
-        with _no_pillow_limit(), path.open("rb") as file:
+        with no_pillow_limit(), path.open("rb") as file:
             image = Image.open(file, formats=_FORMATS)
             check_pixels(path.name, *image.size)
             orientation = image.getexif().get(ExifTags.Base.Orientation) if upright else None
@@ -68,7 +68,7 @@ def common_side(folder: Path) -> int | None:
     """The side of most of a folder's images, if they are squares of one size. Only some headers are read."""
     files, sizes = find_files(folder), Counter[tuple[int, int]]()
     for path in filter(Path.is_file, files[:: 1 + len(files) // 100]):
-        with suppress(Exception), _no_pillow_limit(), Image.open(path, formats=_FORMATS) as image:
+        with suppress(Exception), no_pillow_limit(), Image.open(path, formats=_FORMATS) as image:
             sizes[image.size] += 1
     return next(
         (size[0] for size, count in sizes.items() if size[0] == size[1] and 2 * count > sizes.total()), None
@@ -84,7 +84,7 @@ def check_pixels(name: str, width: int, height: int) -> None:
 
 
 @contextmanager
-def _no_pillow_limit() -> Iterator[None]:
+def no_pillow_limit() -> Iterator[None]:
     """Pillow's own is below a phone's largest photos, and can be set only for the whole process."""
     former, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:

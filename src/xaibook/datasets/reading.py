@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from xaibook.datasets.images import _no_pillow_limit
+from xaibook.datasets.images import no_pillow_limit
 
 T = TypeVar("T")
 MOST_THREADS = 8
@@ -22,7 +22,7 @@ def read_many(read: Callable[[str], T], ids: Sequence[str]) -> list[T]:
     threads = min(torch.get_num_threads(), MOST_THREADS)
     if threads == 1 or time.perf_counter() - started < WORTH_A_THREAD:
         return first + [read(name) for name in ids[1:]]
-    with _no_pillow_limit():  # the limit is global, so the threads would restore each other's value
+    with no_pillow_limit():  # the limit is global, so the threads would restore each other's value
         wait(futures := [_pool(threads).submit(read, name) for name in ids[1:]])
     return first + [future.result() for future in futures]
 

@@ -22,6 +22,7 @@ class View:
     zoom: float = 1.0
     shift: tuple[float, float] = (0.0, 0.0)
 
+    @torch.autocast("cpu", enabled=False)  # a grid in bf16 would miss its pixels
     def of(self, sample: Sample) -> Sample:
         """The square image with its label, concepts and parts. A part that leaves it is hidden."""
         # One matrix, on coordinates from -1 to 1, moves both the pixels and the points.

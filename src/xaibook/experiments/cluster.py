@@ -21,7 +21,7 @@ from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import borrowed
 
 # Methods hook the model and seed the process's generators, so a worker's threads must take turns.
-_ONE_AT_A_TIME = threading.Lock()
+ONE_AT_A_TIME = threading.Lock()
 POLL_SECONDS = 2.0
 PATIENCE = "1 hour"  # without a worker, unless Dask's own setting for that says otherwise
 
@@ -51,7 +51,7 @@ class _Host(WorkerPlugin):
 
 
 def _work(plugin: str, jobs: list[Job]) -> list[Result]:
-    with _ONE_AT_A_TIME:
+    with ONE_AT_A_TIME:
         host: Any = get_worker().plugins[plugin]
         return host.work(jobs)
 
@@ -64,8 +64,8 @@ class Cluster:
     def __init__(self, client: Client, device: str, batch_size: int) -> None:
         self.client, self.device, self.batch_size = client, device, batch_size
         with _explained():
-            asked = _fetch(client.submit(_hardware, device, pure=False))
-            self.hardware = "Dask on " + self._first([asked]).result()
+            asked = fetch(client.submit(_hardware, device, pure=False))
+            self.hardware = "Dask on " + self.first([asked]).result()
 
     def work(
         self, recipe: Recipe, source: ModelLike, weights: str, batches: Iterable[list[Job]]
@@ -78,18 +78,18 @@ class Cluster:
             with _explained():
                 for jobs in batches:
                     task = self.client.submit(_work, name, _Parcel(jobs), key=f"audit-{uuid.uuid4().hex}")
-                    sent[_fetch(task)] = task, jobs
+                    sent[fetch(task)] = task, jobs
                     # Enough to keep every worker busy, and too few to hold the data set in memory.
                     while len(sent) > 2 * max(1, len(self.client.nthreads())):
-                        yield _results(self._first(sent), sent)
+                        yield _results(self.first(sent), sent)
                 while sent:
-                    yield _results(self._first(sent), sent)
+                    yield _results(self.first(sent), sent)
         finally:
             with suppress(Exception):  # the scheduler may be gone, and the first error matters more
                 self.client.cancel([task for task, _ in sent.values()])
                 self.client.unregister_worker_plugin(name)
 
-    def _first(self, fetches: Collection[Future[Any]]) -> Future[Any]:
+    def first(self, fetches: Collection[Future[Any]]) -> Future[Any]:
         """Wait for one of `fetches`. A batch may take any time, but only while some worker can run it."""
         patience = parse_timedelta(dask.config.get("distributed.scheduler.no-workers-timeout") or PATIENCE)
         alone_since = None
@@ -119,12 +119,12 @@ class _Parcel(list[Job]):
     """A list that Dask sends as it is, without searching its items for tasks."""
 
 
-def _fetch(task: Any) -> Future[Any]:
+def fetch(task: Any) -> Future[Any]:
     """Get a task's result in a thread: even a finished task's blocks, if its worker has died holding it."""
     pool = ThreadPoolExecutor(1)
-    fetch = pool.submit(task.result)
+    fetched = pool.submit(task.result)
     pool.shutdown(wait=False)
-    return fetch
+    return fetched
 
 
 def _results(future: Future[Any], sent: _Sent) -> list[Result]:

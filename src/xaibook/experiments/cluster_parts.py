@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 from distributed import WorkerPlugin, get_worker
@@ -14,7 +13,7 @@ from torch import nn
 
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import XaibookError, describe
-from xaibook.experiments.cluster import _ONE_AT_A_TIME, connect
+from xaibook.experiments.cluster import ONE_AT_A_TIME, connect, fetch
 from xaibook.experiments.parts import Job, Progress, Resources, Result, Work, running, timed
 from xaibook.models.devices import choose_device
 
@@ -40,7 +39,7 @@ class _Parcel:
 
 
 def _run(plugin: str, parcel: _Parcel) -> tuple[Result, float]:
-    with _ONE_AT_A_TIME:
+    with ONE_AT_A_TIME:
         host: Any = get_worker().plugins[plugin]
         return host.run(parcel.job)
 
@@ -57,21 +56,25 @@ def on_cluster(
         client.register_plugin(
             _Host(work, copy.deepcopy(model).cpu(), device, progress.limit.size), name=name
         )
-        waiting, sent, finished = list(jobs)[::-1], dict[Any, int](), SimpleQueue[Any]()
+        waiting = list(jobs)[::-1]
+        sent: dict[Any, tuple[Any, int]] = {}  # by its fetch, a Dask task and its job's number
         try:
             while waiting or sent:
                 # Enough to keep every worker busy, and too few to hold the data set in memory.
-                while waiting and finished.empty() and len(sent) < 2 * max(1, len(client.nthreads())):
+                while (
+                    waiting
+                    and not any(each.done() for each in sent)
+                    and len(sent) < 2 * max(1, len(client.nthreads()))
+                ):
                     parcel = _Parcel(jobs[at := waiting.pop()])
                     with warnings.catch_warnings():
                         # Scattered photos, which Dask advises, would be lost with their worker.
                         warnings.filterwarnings("ignore", "Sending large graph")
-                        future = client.submit(_run, name, parcel, key=f"study-{uuid.uuid4().hex}")
-                    sent[future] = at
-                    future.add_done_callback(finished.put)
-                future = finished.get()
-                result, seconds = future.result()
-                yield sent.pop(future), result, seconds
+                        task = client.submit(_run, name, parcel, key=f"study-{uuid.uuid4().hex}")
+                    sent[fetch(task)] = task, at
+                finished = cluster.first(sent)
+                result, seconds = finished.result()
+                yield sent.pop(finished)[1], result, seconds
         except XaibookError:
             raise
         except Exception as error:
@@ -81,5 +84,5 @@ def on_cluster(
             ) from error
         finally:
             with suppress(Exception):  # the scheduler may be gone, and the first error matters more
-                client.cancel(list(sent))
+                client.cancel([task for task, _ in sent.values()])
                 client.unregister_worker_plugin(name)

@@ -18,11 +18,10 @@ from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, Row, as_table
 from xaibook.experiments.training import Trained
 from xaibook.experiments.worker import Job, Result, Worker
 from xaibook.metrics.case import Outcome
-from xaibook.models.devices import choose_device, hardware
+from xaibook.models.devices import choose_batch_size, choose_device, hardware
 from xaibook.models.engine import Precision
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model, borrowed
-from xaibook.settings import checked
 
 
 def audit(
@@ -36,7 +35,7 @@ def audit(
     targets: Targets = "predicted",
     seed: int = 0,
     device: str = "auto",
-    batch_size: int = 4,
+    batch_size: int | None = None,
     precision: Precision = "fp32",
     scheduler: str | None = None,
     curves: bool = False,
@@ -58,8 +57,8 @@ def audit(
             that maps to an object in the picture, whose map is then scored against that category alone.
         seed: With each sample's id, it fixes every random draw.
         device: Where models given by name run. A module runs where it is.
-        batch_size: The most inputs that go through a model at once. It does not change the scores, and
-            it halves if memory runs out.
+        batch_size: The most inputs that go through a model at once; by default 4 on a CPU, and more on a
+            GPU. It does not change the scores, and it halves if memory runs out.
         precision: "bf16" runs the models in mixed precision, which does change them and shows in `settings`.
         scheduler: The address of a Dask scheduler, whose workers then run the models on their `device`.
         curves: Add the columns `fractions` and `curve`, which hold deletion's and insertion's points.
@@ -91,13 +90,13 @@ def compute(
     plan: Plan,
     *,
     device: str = "auto",
-    batch_size: int = 4,
+    batch_size: int | None = None,
     scheduler: str | None = None,
     cache: bool = True,
     progress: bool = True,
     earlier: Earlier | None = None,
 ) -> Computed:
-    checked("batch_size", batch_size, int)
+    batch_size = choose_batch_size(device, batch_size)
     dataset = plan.load_data()
     ids = dataset.ids[: plan.n] if plan.ids is None else plan.ids
     order = {name: position for position, name in enumerate(dataset.ids)}

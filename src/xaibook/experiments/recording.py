@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,8 @@ class Recording:
         with replacing(folder) as draft:
             draft.mkdir()
             for name, table in self.tables.items():
-                table.to_parquet(draft / f"{name}.parquet", index=False, compression="zstd")
+                # As bytes, because Arrow cannot open a path that is not UTF-8.
+                (draft / f"{name}.parquet").write_bytes(table.to_parquet(index=False, compression="zstd"))
             for name, content in self.files.items():
                 (draft / name).write_bytes(content)
             _write_json(draft / LEDGER, self.claims)
@@ -66,7 +68,10 @@ def check_replaceable(folder: Path) -> None:
 def read_recording(folder: Path) -> Recording:
     manifest = read_manifest(folder)
     try:
-        tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in manifest["tables"]}
+        tables = {
+            name: pd.read_parquet(BytesIO((folder / f"{name}.parquet").read_bytes()))
+            for name in manifest["tables"]
+        }
         files = {name: (folder / name).read_bytes() for name in manifest["files"]}
         return Recording(manifest, tables, json.loads((folder / LEDGER).read_bytes()), files)
     except (OSError, ValueError, pa.ArrowException) as error:

@@ -27,6 +27,7 @@ from xaibook.models.devices import choose_batch_size, choose_device
 from xaibook.seeding import fingerprint
 
 Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
+STUDY_BATCH = 16  # the least by default: the studies' networks and images are small
 _SAMPLE_COLUMNS = ["dataset", "options", "sample", "position", "available", "fingerprint"]
 
 
@@ -38,7 +39,11 @@ class LiveRun:
     """Computes each plan, and keeps all that a recording of them needs."""
 
     def __init__(
-        self, device: str, batch_size: int, scheduler: str | None = None, earlier: Earlier | None = None
+        self,
+        device: str,
+        batch_size: int | None,
+        scheduler: str | None = None,
+        earlier: Earlier | None = None,
     ) -> None:
         self.device, self.batch_size, self.scheduler = device, batch_size, scheduler
         self.earlier = earlier
@@ -58,7 +63,9 @@ class LiveRun:
     def study(self, study: Study, keep: bool) -> Outcome:
         if (key := study.key()) not in self.outcomes:
             resources = Resources(
-                choose_batch_size(self.device, self.batch_size), self.scheduler, self.device
+                self.batch_size or max(STUDY_BATCH, choose_batch_size(self.device)),
+                self.scheduler,
+                self.device,
             )
             self.outcomes[key] = perform(study, choose_device(self.device), self.data_prints, resources)
         self.hardware.update(self.outcomes[key].facts["hardware"].split("; "))
@@ -113,7 +120,7 @@ class LiveRun:
             "libraries": provenance.libraries(),
             "hardware": "; ".join(sorted(self.hardware)),
             "precision": ", ".join(sorted(self.precisions)) or "fp32",
-            "batch_size": self.batch_size,
+            "batch_size": choose_batch_size(self.device, self.batch_size),
             "weights": self.weights,
             "data": {
                 name: {"samples": len(each), "fingerprint": fingerprint(*each)} for name, each in data.items()

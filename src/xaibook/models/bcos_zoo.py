@@ -1,5 +1,6 @@
 """The published B-cos networks (Böhle et al., 2024), rebuilt from our layers to take their checkpoints."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -149,10 +150,11 @@ def weights_file(name: str) -> Path:
 def fetched(name: str) -> Path:
     path = weights_file(name)
     file = path.name
-    if not path.is_file():
+    digest = path.stem.rpartition("-")[2]
+    if not path.is_file() or not hashlib.sha256(path.read_bytes()).hexdigest().startswith(digest):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            torch.hub.download_url_to_file(f"{RELEASE}/{file}", str(path), path.stem.rpartition("-")[2])
+            torch.hub.download_url_to_file(f"{RELEASE}/{file}", str(path), digest)
         except (OSError, RuntimeError) as error:
             raise WeightsUnavailable(
                 f"Cannot download {RELEASE}/{file} ({describe(error)}). Check the connection, or put the "

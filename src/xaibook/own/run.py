@@ -19,6 +19,7 @@ from xaibook.errors import InputError, describe
 from xaibook.experiments.plan import Plan, Targets, make_plan
 from xaibook.files import check_writable, replacing
 from xaibook.models.anatomy import Layout
+from xaibook.models.devices import choose_batch_size
 from xaibook.models.loading import ModelLike
 from xaibook.models.model import Model, borrowed
 from xaibook.own import network
@@ -76,7 +77,7 @@ def audit_report(
     layout: Layout | None = None,
     seed: int = 0,
     device: str = "auto",
-    batch_size: int = 4,
+    batch_size: int | None = None,
     progress: bool = True,
 ) -> AuditReport:
     """`xaibook audit` from Python. The arguments that are not listed here are that command's options.
@@ -90,7 +91,7 @@ def audit_report(
         targets: "predicted" or "label"; by default, the label if `labels` is given.
         n: Use a fair sample of n images.
     """
-    checked("batch_size", batch_size, int)
+    batch_size = choose_batch_size(device, batch_size)
     checked("size", size, int | None)
     checked("layout", layout, Layout | None)
     files = [Path(out).expanduser() / name for name in FILES] if out is not None else []

@@ -15,7 +15,7 @@ HOW_TO_RUN: dict[str, Any] = {
     "profile": "book",
     "mode": None,
     "device": "auto",
-    "batch_size": 4,
+    "batch_size": None,
     "precision": "fp32",
     "scheduler": None,
     "results_dir": None,
@@ -29,7 +29,7 @@ class Parameters:
     profile: str
     mode: str
     device: str
-    batch_size: int
+    batch_size: int | None
     precision: str
     scheduler: str | None
     results_dir: str | None
@@ -65,7 +65,7 @@ def resolve(profiles: Profiles, given: Mapping[str, Any]) -> Parameters:
     )
     if mode not in MODES:
         raise unknown("mode", mode, MODES)
-    batch_size = _like(1, "batch_size", given["batch_size"])
+    batch_size = None if given["batch_size"] is None else _like(1, "batch_size", given["batch_size"])
     results_dir = None if given["results_dir"] is None else str(given["results_dir"])
     return Parameters(
         profile,

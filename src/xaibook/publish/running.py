@@ -38,18 +38,24 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
     check_writable(results.parent / output.name)
     notebook.execute(replace(parameters, results_dir=str(results)), output, show_steps=True)
 
+    if record:
+        _record(results, name)
+    return output, results
+
+
+def _record(results: Path, name: str) -> None:
+    from xaibook.experiments.parts import failed_rows  # imports torch
+
     recording = read_intact(results)
     scores = recording.tables["scores"]
-    broken = scores[scores["status"].isin(["failed", "unavailable"])]
-    if record and not broken.empty:
+    broken = [*failed_rows(recording.tables), *scores.loc[scores["status"] == "unavailable", "detail"]]
+    if broken:
         raise XaibookError(
             f"Nothing was recorded, because {len(broken)} rows failed or lack weights. The first says: "
-            f"{broken['detail'].iloc[0]} Mend that and run again; the other rows are in the cache."
+            f"{broken[0]} Fix that and run again; the other rows are in the cache."
         )
-    if record:
-        recording.manifest["command"] += " --record"
-        recording.write(paths.results_dir() / name)
-    return output, results
+    recording.manifest["command"] += " --record"
+    recording.write(paths.results_dir() / name)
 
 
 def dry_run(name: str, given: Mapping[str, Any]) -> tuple[str, bool]:
