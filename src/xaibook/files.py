@@ -35,7 +35,11 @@ def replacing(target: Path) -> Iterator[Path]:
         if draft.is_dir() and target.is_dir():
             # A rename cannot replace a folder that holds files.
             former = target.rename(draft.with_suffix(".former"))
-            draft.rename(target)
+            try:
+                draft.rename(target)
+            except BaseException:
+                former.rename(target)
+                raise
             shutil.rmtree(former)
         else:
             draft.replace(target)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 """ViT-Shapley, against Shapley values that are summed over every order."""
 
 from itertools import permutations
@@ -86,6 +88,19 @@ def test_training_learns_the_exact_values_and_leaves_the_classifier_alone(photos
 
     monkeypatch.setattr("xaibook.models.shapley.kl_div", None)
     assert xb.train_shapley(vit, photos, progress=False, **recipe).fingerprint() == model.fingerprint()
+
+
+def test_other_training_images_under_the_same_names_train_another_explainer(photos):
+    def spoilt(name):
+        sample = photos.read(name)
+        return replace(sample, image=1 - sample.image) if name == photos.ids[-1] else sample
+
+    recipe = {"epochs": 1, "steps": 8, "batch": 8, "progress": False}
+    first, other, again = (
+        xb.train_shapley(small_vit(**FOUR_PATCHES), each[-20:], **recipe).fingerprint()
+        for each in (photos, replace(photos, read=spoilt), photos)
+    )
+    assert first == again != other
 
 
 def test_what_it_cannot_train_or_explain_is_refused(photos):

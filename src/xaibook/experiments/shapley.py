@@ -12,6 +12,7 @@ from xaibook.experiments import training
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Model
 from xaibook.models.shapley import VALIDATED, ShapleyViT, fit_shapley
+from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed, global_seed
 
 
@@ -46,9 +47,13 @@ def train_shapley(
     with global_seed(derive_seed(seed, "explainer", "weights")):
         copied.network = ShapleyViT(copied.network).to(next(copied.parameters()))
     held = min(VALIDATED, max(1, len(data) // 10))
-    # Hashing every image would take as long as an epoch, so the ids and the validation images stand for all.
     key = copied.fingerprint(), data.ids, data[:held].fingerprint(), sorted(recipe.items()), seed
     version = () if training.VERSION == 1 else (training.VERSION,)  # the first version's keys lack it
-    fit_shapley(copied, data[held:], data[:held], key + version, seed, progress, **recipe)
+    # A released key leaves the training images out, so it serves only the images that it is first seen with.
+    images, first_seen = data.fingerprint(), Snapshots("images of ViT-Shapley", *key)
+    if (stored := first_seen.latest()) is None:
+        first_seen.save(*(stored := (0, {"images": images})))
+    others = () if stored[1]["images"] == images else (images,)
+    fit_shapley(copied, data[held:], data[:held], key + version + others, seed, progress, **recipe)
     copied.name = copied.name and f"{copied.name} with ViT-Shapley"
     return copied.eval()

@@ -169,16 +169,15 @@ class Chapter:
         manifest = self._run.manifest()
         where = f"{manifest['hardware']}, torch {manifest['libraries']['torch']}"
         carried = ""
-        if runs := {f"`{(run['commit'] or 'unknown')[:7]}` ({run['hardware']})" for run in lineage(manifest)}:
+        if runs := {f"`{_short(run['commit'])}` ({run['hardware']})" for run in lineage(manifest)}:
             count = sum(run["rows"] for run in manifest["extends"])
             carried = f" Of these rows, {count:,} were carried over from {' and '.join(sorted(runs))}."
         if self.mode != "replay":
             return f"The rows were computed by `{self.command()}` ({where}).{carried}"
-        commit = manifest["commit"] or "unknown"
         minutes = round(compute_minutes(manifest))
         took = f"{minutes} minutes" if minutes > 1 else "about a minute"
         return (
-            f"The rows are replayed from `{manifest['command']}` at commit `{commit[:7]}`, and took "
+            f"The rows are replayed from `{manifest['command']}` at commit `{_short(manifest['commit'])}`, and took "
             f"{took} to compute ({where}).{carried} Every statistic here is worked out afresh."
         )
 
@@ -252,3 +251,7 @@ class Chapter:
             tables, files = self._run.contents()
             Recording(manifest, tables, claims.as_records(ledger), files).write(Path(chosen.results_dir))
         return ledger
+
+
+def _short(commit: str | None) -> str:
+    return (commit or "unknown")[:7] + "-dirty" * (commit or "").endswith("-dirty")

@@ -84,8 +84,9 @@ def _data_item(data: Data) -> Item:
         fix = str(error)
         if name == "imagenet" and options.get("split") == "train":
             fix = (
-                "Download ILSVRC2012_img_train.tar from https://image-net.org, which needs an account. Unpack "
-                f"it, and each of the 1,000 archives in it, to {paths.data_dir() / name / 'train'}/<class id>/."
+                "Download ILSVRC2012_img_train.tar from https://image-net.org, which needs an account. "
+                "Unpack it, and each of the 1,000 archives in it, to "
+                f"{paths.data_dir() / name / 'train'}/<class id>/."
             )
         elif name in DATASETS and not DATASETS[name].archives and DATASETS[name].by_hand:
             fix = DATASETS[name].by_hand.format(root=paths.data_dir() / name)
