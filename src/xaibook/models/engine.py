@@ -1,22 +1,24 @@
-"""Faster copies of a frozen model: batch norms folded into their convolutions, and channels last."""
+"""Faster copies of a frozen model: batch norms folded, channels last, and the fastest kernels."""
 
 import copy
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 import torch
 from timm.layers import BatchNormAct2d, Conv2dSame
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
+from xaibook.models.kernels import FastKernels, Kind, onednn_wins
 from xaibook.models.model import Model
 
 Precision = Literal["fp32", "bf16"]
 
 # How far a tuned copy's logits may be from the original's, as a share of the largest.
 AGREEMENT = 1e-4
+BF16_AGREEMENT = 0.05
 
 
 @dataclass
@@ -29,33 +31,99 @@ class Engine:
     classes: int = 0  # until a pass has shown how many there are
     randomised: dict[int, "Engine"] = field(default_factory=dict)  # by seed, made when first asked for
 
+    def plain(self) -> "Engine":
+        """Return this engine on torch's usual kernels, which every method can use, for comparing costs."""
+        return replace(self, precise=_view(self.precise, None), fast=_view(self.fast, None))
+
 
 def make_engine(model: Model, image: Tensor, precision: Precision = "fp32", *, tune: bool = True) -> Engine:
-    """`model` must be borrowed. Of `image` only the shape counts, so no sample decides for another."""
+    """Prepare a model for many passes.
+
+    Args:
+        model: It must be borrowed.
+        image: Only its shape counts, so no sample decides for another.
+        precision: That of the engine's `fast` form.
+        tune: False spares the time to tune, which a few passes would not repay.
+
+    Returns:
+        The model in its three forms.
+    """
     precise = fast = tuned(model, image) if tune else model
     if precision == "bf16":
-        fast = copy.copy(precise)
+        fast = _view(precise, None)
         fast.autocast = torch.bfloat16
+        if tune and (kernels := FastKernels(fast)).weights:
+            # Even where oneDNN does not win, these hold the weights in bf16, and spare each pass the cast.
+            wins = any(onednn_wins(kind, torch.bfloat16) for kind in get_args(Kind))
+            fast = _rerouted(fast, _probe(fast, image)) if wins else _view(fast, kernels)
     return Engine(model, precise, fast)
 
 
 def tuned(model: Model, image: Tensor) -> Model:
-    """A tuned copy, or `model` itself if it has nothing to fold, cannot be copied or would change."""
-    if not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
-        return model
-    probe = model.place(torch.rand(1, *image.shape[-3:], generator=torch.Generator().manual_seed(0)))
+    """Make a faster copy of a model, and check its logits.
+
+    Args:
+        model: It must be borrowed, and is left as it is.
+        image: Only its shape counts.
+
+    Returns:
+        The copy, or `model` itself if it has nothing to gain, or if its logits would change.
+    """
+    if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        folded = _folded(model, _probe(model, image))
+        if folded is not None:
+            return folded
+    linear = any(weight.source.ndim == 2 for weight in FastKernels(model).weights.values())
+    return (
+        _rerouted(model, _probe(model, image)) if linear and onednn_wins("linear", torch.float32) else model
+    )
+
+
+def _probe(model: Model, image: Tensor) -> Tensor:
+    return model.place(torch.rand(1, *image.shape[-3:], generator=torch.Generator().manual_seed(0)))
+
+
+def _view(model: Model, kernels: FastKernels | None) -> Model:
+    """The same network and weights, on other kernels."""
+    view = copy.copy(model)
+    view.kernels = kernels
+    return view
+
+
+@torch.no_grad()
+def _folded(model: Model, probe: Tensor) -> Model | None:
     try:
-        with torch.no_grad():
-            twin = copy.deepcopy(model)
-            expected, pairs = _trace(twin, probe)
-            for convolution, name in pairs:
-                _fold(twin, convolution, name)
-            twin.to(memory_format=torch.channels_last)
-            twin.channels_last = True
-            agrees = (twin(probe) - expected).abs().max() <= AGREEMENT * expected.abs().max()
+        twin = copy.deepcopy(model)
+        expected, pairs = _trace(twin, probe)
+        for convolution, name in pairs:
+            _fold(twin, convolution, name)
+        twin.to(memory_format=torch.channels_last).eval()
+        twin.channels_last = True
+        rerouted = _rerouted(twin, probe, expected)
+        return rerouted if rerouted is not twin or _agree(twin(probe), expected, AGREEMENT) else None
     except Exception:  # any network may object to being copied or to the layout; it then runs as it is
+        return None
+
+
+@torch.no_grad()
+def _rerouted(model: Model, probe: Tensor, expected: Tensor | None = None) -> Model:
+    """A view of `model` on the fastest kernels if it gives the `expected` logits, and else `model`."""
+    kernels = FastKernels(model)
+    if not kernels.weights:
         return model
-    return twin.eval() if agrees else model
+    view = _view(model, kernels)
+    try:
+        logits = view(probe)
+        if not kernels.packed and not model.autocast:
+            return model
+        expected = model(probe) if expected is None else expected
+    except Exception:  # the operators are private, and may refuse a shape
+        return model
+    return view if _agree(logits, expected, BF16_AGREEMENT if model.autocast else AGREEMENT) else model
+
+
+def _agree(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool((logits - expected).abs().max() <= tolerance * expected.abs().max())
 
 
 def _trace(model: Model, probe: Tensor) -> tuple[Tensor, list[tuple[Any, str]]]:

@@ -1,8 +1,9 @@
 """A classifier as the rest of the package sees it: images in [0, 1] in, logits out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ class Model(nn.Module):
 
     mean: Tensor
     std: Tensor
+    kernels: AbstractContextManager[Any] | None = None  # set only on the engine's copies
 
     def __init__(
         self,
@@ -39,7 +41,8 @@ class Model(nn.Module):
         inputs = self.normalised(images)
         if self.channels_last:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
-        with torch.autocast(images.device.type, self.autocast) if self.autocast else nullcontext():
+        precision = torch.autocast(images.device.type, self.autocast) if self.autocast else nullcontext()
+        with precision, self.kernels or nullcontext():
             output = self.read_logits(self.network, inputs) if self.read_logits else self.network(inputs)
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim != 2:

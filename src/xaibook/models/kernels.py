@@ -1,0 +1,202 @@
+"""Sending a frozen network's linear layers and convolutions to the fastest kernel on this processor."""
+
+import os
+import time
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, has_torch_function
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from xaibook.models.packed import PackedConvolution, PackedLayer, PackedLinear
+
+Kind = Literal["linear", "pointwise", "spatial"]  # the last two are 1 x 1 and larger convolutions
+
+# Below these, calling oneDNN costs more than it can save.
+MIN_WEIGHTS = 2**12
+MIN_MULTIPLICATIONS = 2**23
+
+# For each kind: a typical weight, one thread's input, and the gain that oneDNN must show. Torch multiplies
+# matrices with another library, and a near tie with it should not be settled by noise.
+_TRIALS: dict[Kind, tuple[tuple[int, ...], tuple[int, ...], float]] = {
+    "linear": ((768, 768), (256, 768), 1.1),
+    "pointwise": ((1024, 512), (4, 512, 7, 7), 1.0),
+    "spatial": ((256, 256, 3, 3), (4, 256, 7, 7), 1.0),
+}
+_REPEATS = 5
+
+
+def fast_kernels(network: nn.Module) -> AbstractContextManager[Any]:
+    """Make a context in which a frozen network's large layers use this processor's fastest kernels.
+
+    The network is not changed or copied. Weights are packed when first used and kept with the context, so
+    make the context once and enter it as often as needed. Outputs and input gradients change only by
+    rounding. A layer whose weights need a gradient keeps torch's kernel, and so does a convolution whose
+    input is not laid out channels last. The transforms of `torch.func` cannot run inside.
+
+    Args:
+        network: Any module. Its layers may call `linear` and `conv2d` of `torch.nn.functional` themselves.
+
+    Returns:
+        The context. It does nothing for a network on a GPU.
+    """
+    kernels = FastKernels(network)
+    return kernels if kernels.weights else nullcontext()
+
+
+class FastKernels(TorchFunctionMode):
+    """The context of `fast_kernels`. Under autocast it also keeps each weight in autocast's precision."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.weights = {
+            id(weight): _Weight(weight)
+            for weight in network.parameters()
+            if weight.is_cpu
+            and weight.dtype == torch.float32
+            and weight.ndim in (2, 4)
+            and weight.numel() >= MIN_WEIGHTS
+            and not weight.is_inference()
+        }
+
+    @property
+    def packed(self) -> bool:
+        """Whether any call so far has gone to oneDNN."""
+        return any(weight.layers for weight in self.weights.values())
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not functional.linear and function is not functional.conv2d:
+            return function(*args, **kwargs or {})
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
+        inputs, bias = given.pop("input"), given.pop("bias", None)
+        weight = self.weights.get(id(given.pop("weight")))
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
+        if weight is None or not weight.frozen(bias) or not _ours(inputs, dtype):
+            return function(*args, **kwargs or {})
+        geometry = () if function is functional.linear else _geometry(inputs, weight.source, **given)
+        layer = None if geometry is None else weight.layer(inputs, dtype, geometry)
+        if layer is None:
+            return function(inputs, weight.cast(dtype), bias, **given)
+        return layer(inputs.to(dtype), None if bias is None else bias.to(dtype).contiguous())
+
+
+_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+
+
+class _Weight:
+    """A parameter's other forms, which are dropped if it changes."""
+
+    def __init__(self, source: Tensor) -> None:
+        self.source = source
+        self.casts: dict[torch.dtype, Tensor] = {}
+        self.layers: dict[Hashable, PackedLayer] = {}
+        self._stamp: tuple[int, int] | None = None
+
+    def frozen(self, bias: Tensor | None) -> bool:
+        learning = self.source.requires_grad or (bias is not None and bias.requires_grad)
+        stamp = None
+        if self.source.dtype == torch.float32 and not (learning and torch.is_grad_enabled()):
+            stamp = self.source._version, self.source.data_ptr()
+        if stamp != self._stamp:
+            self.casts, self.layers, self._stamp = {}, {}, stamp
+        return stamp is not None
+
+    def cast(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self.casts:
+            with torch.inference_mode(False):  # a later call may want a gradient
+                self.casts[dtype] = self.source.detach().to(dtype)
+        return self.casts[dtype]
+
+    def layer(self, inputs: Tensor, dtype: torch.dtype, geometry: tuple[int, ...]) -> PackedLayer | None:
+        """The packed layer, if oneDNN is the faster for this input."""
+        shape, stride = self.source.shape, geometry[0] if geometry else 1
+        if inputs.ndim < 2 or inputs.shape[1 if geometry else -1] != shape[1]:
+            return None
+        positions = inputs.numel() // shape[1] // stride**2
+        kind: Kind = "linear" if not geometry else "pointwise" if shape[-1] == 1 else "spatial"
+        if positions * shape.numel() < MIN_MULTIPLICATIONS or not onednn_wins(kind, dtype):
+            return None
+        if (dtype, geometry) not in self.layers:
+            make = PackedConvolution if geometry else PackedLinear
+            self.layers[dtype, geometry] = make(self.cast(dtype), inputs.shape, *geometry)
+        return self.layers[dtype, geometry]
+
+
+def _ours(inputs: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the call may be rerouted. Relevance rules and counts of memory must see the usual operation."""
+    watched = has_torch_function((inputs,)) or _get_current_dispatch_mode() is not None
+    fits = inputs.dtype == torch.float32 or (inputs.dtype == dtype and torch.is_autocast_enabled("cpu"))
+    return not watched and fits and inputs.is_cpu and inputs.layout == torch.strided and not inputs.is_nested
+
+
+def _geometry(
+    inputs: Tensor, weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> tuple[int, int] | None:
+    """The stride and the padding, if `PackedConvolution` can stand in and would keep the layout."""
+    stride, padding, dilation = (
+        set(value) if isinstance(value, list | tuple) else {value} for value in (stride, padding, dilation)
+    )
+    square = len(stride) == len(padding) == 1 and weight.shape[-1] == weight.shape[-2]
+    if not square or dilation != {1} or groups != 1 or inputs.ndim != 4 or inputs.stride(1) != 1:
+        return None
+    return None if padding & {"same", "valid"} else (stride.pop(), padding.pop())
+
+
+def onednn_wins(kind: Kind, dtype: torch.dtype) -> bool:
+    """Tell whether oneDNN, with packed weights, beats torch's usual kernel here.
+
+    Args:
+        kind: Which layers: "linear", or "pointwise" (1 x 1) or "spatial" convolutions.
+        dtype: Their precision.
+
+    Returns:
+        The result of a short trial, made once in a process for each number of threads. False if the operators
+        are missing or disagree with torch's, or if `XAIBOOK_KERNELS` is "plain".
+    """
+    if os.environ.get("XAIBOOK_KERNELS") == "plain" or not torch.backends.mkldnn.enabled:
+        return False
+    return _gain(kind, dtype, torch.get_num_threads()) > _TRIALS[kind][2]
+
+
+@cache
+def _gain(kind: Kind, dtype: torch.dtype, threads: int) -> float:
+    """Torch's time over oneDNN's, for a product and its input gradient. 0 if oneDNN is of no use."""
+    weight_shape, (batch, *input_shape), _ = _TRIALS[kind]
+    draw = partial(torch.rand, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
+    weight, inputs = draw(weight_shape) - 0.5, draw(batch * min(threads, 8), *input_shape)
+
+    def both(forward: Callable[..., Tensor], backward: Callable[..., Tensor]) -> Tensor:
+        return backward(forward(inputs), inputs.shape)
+
+    try:
+        if kind == "linear":
+            layer: PackedLayer = PackedLinear(weight, inputs.shape)
+        else:
+            weight = weight.view(*weight.shape, 1, 1) if kind == "pointwise" else weight
+            weight, inputs = (x.contiguous(memory_format=torch.channels_last) for x in (weight, inputs))
+            layer = PackedConvolution(weight, inputs.shape, 1, weight.shape[-1] // 2)
+        packed = partial(both, layer.forward, layer.backward)
+        plain = partial(both, layer.plain_forward, layer.plain_backward)
+        found, expected = packed().float(), plain().float()
+    except (AttributeError, RuntimeError, TypeError):  # no such operator, or none for this precision
+        return 0.0
+    if not (found - expected).norm() <= max(1e-4, 2 * torch.finfo(dtype).eps) * expected.norm():
+        return 0.0
+    # In turns, so that a slow spell of the machine falls on both.
+    plain_times, packed_times = zip(
+        *[(_seconds(plain), _seconds(packed)) for _ in range(_REPEATS)], strict=True
+    )
+    return min(plain_times) / min(packed_times)
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    """This thread's time, which other programs do not add to, or the wall's if that clock is too coarse."""
+    own, wall = time.thread_time(), time.perf_counter()
+    work()
+    own, wall = time.thread_time() - own, time.perf_counter() - wall
+    return min(own or wall, wall)
