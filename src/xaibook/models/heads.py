@@ -86,8 +86,8 @@ class _Tap(ABC):
 
     def heads(self, gradient: Tensor) -> Heads:
         by_query = split_heads(gradient[:, : self.scores.shape[2]], self.attention.num_heads)
-        gradients = by_query.cpu().double() @ self.values.cpu().double().mT
-        return Heads(self.scores.cpu().double(), gradients, self.as_grid)
+        dtype = torch.promote_types(gradient.dtype, torch.float32)  # bf16 is too coarse for the sums
+        return Heads(self.scores.to(dtype), by_query.to(dtype) @ self.values.to(dtype).mT, self.as_grid)
 
     @abstractmethod
     def as_grid(self, keys: Tensor) -> Tensor: ...
