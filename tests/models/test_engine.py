@@ -2,12 +2,15 @@ import pytest
 import timm
 import torch
 from helpers import FEW_PASSES, NEED_A_VIT, random_images, recording, samples, small_cnn, small_vit
+from pytorch_grad_cam import GradCAM, GradCAMPlusPlus
 from torch import nn
 from torch.testing import assert_close
 
 import xaibook as xb
 from xaibook.explainers.catalog import METHODS
+from xaibook.explainers.method import as_method
 from xaibook.models.engine import tuned
+from xaibook.models.heads import read_heads
 from xaibook.models.model import borrowed
 
 
@@ -154,3 +157,33 @@ def test_explain_and_score_halve_too_and_a_batch_of_one_is_the_end():
     assert_close(*areas, atol=1e-5, rtol=0)
     table = xb.audit(with_room_for(0, on_a_gpu), "saliency", "ebpg", samples(2), progress=False)
     assert table["detail"].tolist() == ["OutOfMemoryError: CUDA out of memory"] * 2
+
+
+@pytest.mark.parametrize("method", ["grad_cam_pp", GradCAMPlusPlus])
+def test_grad_cam_pp_stays_in_fp32_beside_a_grad_cam_in_bf16(method):
+    def values(precision):
+        methods = ["grad_cam", ("second", method) if callable(method) else method]
+        table = xb.audit(small_vit(), methods, "sparseness", samples(2), precision=precision, progress=False)
+        return [rows["value"].tolist() for _, rows in table.groupby("method")]
+
+    (full, full_pp), (mixed, mixed_pp) = values("fp32"), values("bf16")
+    assert full != mixed
+    assert full_pp == mixed_pp
+
+
+@pytest.mark.parametrize("method", ["grad_cam_pp", GradCAMPlusPlus, "grad_cam", GradCAM])
+def test_only_grad_cam_pp_has_another_version_and_only_in_bf16(method):
+    chosen = as_method(method, {}, "named")
+    assert chosen.versioned_for("fp32") is chosen
+    moved = chosen.versioned_for("bf16").version != chosen.version
+    assert moved == (method in ("grad_cam_pp", GradCAMPlusPlus))
+
+
+def test_heads_stay_on_the_models_device_and_in_single_precision():
+    model = xb.load_model(small_vit()).to("meta")  # which cannot be copied to the CPU
+    with borrowed(model):
+        every = read_heads(model, random_images().to("meta"), torch.sum, detach=True)
+    found = {
+        (values.device.type, values.dtype) for heads in every for values in (heads.scores, heads.gradients)
+    }
+    assert found == {("meta", torch.float32)}

@@ -31,7 +31,7 @@ def grad_cam_pp(
     batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None
 ) -> Tensor:
     r"""Grad-CAM with :math:`w_c = \sum_i \mathrm{ReLU}(g_i)\, g_i^2 / (2 g_i^2 + g_i^3 \sum_j A^c_j)`, where
-    :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018).
+    :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018). It always runs in fp32.
     """
     return weighted_cam(GradCAMPlusPlus, batch, layer=layer, layout=layout)
 
@@ -46,12 +46,15 @@ def weighted_cam(
 ) -> Tensor:
     """The map of any of grad-cam's classes, with its ReLU and without that library's rescaling."""
     # Tuning keeps the output of the usual layer, but not of every other, and some variants rerun the model.
-    usual = layer is None and variant in (GradCAM, GradCAMPlusPlus)
-    model = batch.model if usual else batch.engine.original
+    # Grad-CAM++ divides by sums that can be near zero, so it keeps full precision.
+    tuned = {GradCAM: batch.model, GradCAMPlusPlus: batch.engine.precise} if layer is None else {}
+    model = tuned.get(variant, batch.engine.original)
     readout = batch.shared(
         ("readout", model, layer, layout), lambda: cam_readout(model, batch.images, layer, layout)
     )
-    features, gradients = batch.shared(readout, lambda: _features_and_gradients(batch, model, readout))
+    features, gradients = batch.shared(
+        (readout, model), lambda: _features_and_gradients(batch, model, readout)
+    )
     cam = variant(model, [readout.module], reshape_transform=readout.as_grid)
     cam.activations_and_grads.release()  # its own hooks, which the shared pass makes needless
     grids = []

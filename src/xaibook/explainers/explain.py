@@ -45,7 +45,8 @@ def explain(
         ids: The samples' ids, to get the draws that `audit` uses. By default, a hash of each image.
         batch_size: The most inputs that go through the model at once. It does not change the maps, and it
             halves if memory runs out.
-        precision: "bf16" runs the model in mixed precision, which does change them.
+        precision: "bf16" runs the model in mixed precision, which does change them. Grad-CAM++, Occlusion,
+            LIME and the relevance methods stay in fp32.
         settings: The method's own, such as `steps=20` or `layer="layer3"`.
     """
     chosen = as_method(method, settings)

@@ -1,7 +1,7 @@
 """A method with its settings: one of ours by name, a Captum or grad-cam class, or a plain function."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,20 @@ class Method:
                 f"the images' size of {height} x {width}."
             )
         return maps.to("cpu", torch.promote_types(batch.images.dtype, torch.float32), copy=True)
+
+    def versioned_for(self, precision: str) -> "Method":
+        """Return the method with the version that its rows carry in `precision`.
+
+        Grad-CAM++ runs in fp32 whatever the precision. Its version says so, which keeps those rows apart from
+        any in a cache whose maps were made in bf16.
+        """
+        variants = [
+            variant.__name__ for variant in getattr(self.function, "args", ()) if isinstance(variant, type)
+        ]
+        in_fp32 = self.name == "grad_cam_pp" or "GradCAMPlusPlus" in variants
+        if precision == "fp32" or not in_fp32 or self.version is None:
+            return self
+        return replace(self, version=f"{self.version}-fp32")
 
 
 def as_method(method: str | Callable[..., Any], given: Mapping[str, Any], name: str | None = None) -> Method:
