@@ -202,19 +202,21 @@ def verify(
 @app.command()
 def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    images: Annotated[int, typer.Option(min=1, max=20, help="How many of the packaged photos.")] = 8,
-    model: Annotated[str, typer.Option(help="A timm CNN.")] = "resnet50.a1_in1k",
+    images: Annotated[int, typer.Option(min=1, max=20, help="How many of the packaged photos.")] = 2,
+    model: Annotated[str | None, typer.Option(help="One model, in place of ResNet-50 and ViT-B/16.")] = None,
     device: Device = "auto",
 ) -> None:
     """Time the package beside Captum, grad-cam and Quantus, and check that the results agree."""
     if find_spec("quantus") is None:
         raise XaibookError("The benchmark needs Quantus. Run: pip install quantus==0.6.0")
-    from xaibook.bench.measure import measure
+    from xaibook.bench.measure import CNN, VIT, measure
+    from xaibook.models.allocator import keep_freed_memory
     from xaibook.report.speed import speed_text
 
-    found = measure(model, images, device)
+    keep_freed_memory()
+    found = measure(model or CNN, images, device, also=None if model else VIT)
     print(json.dumps(found, indent=2) if as_json else speed_text(found))
-    if not all(work["agree"] for work in found["workloads"]):
+    if any(work["agree"] is False for work in [*found["workloads"], *found["more_workloads"]]):
         raise XaibookError(
             "The results disagree with a peer's, so the times compare different work. Report it."
         )

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 
 from xaibook.bench import ours, peers
+from xaibook.bench.passes import passes, threads
 from xaibook.bench.peers import Inputs, Results
 from xaibook.bench.scaling import help_seconds, scaling
 from xaibook.datasets.catalog import load_dataset
 from xaibook.experiments import provenance
 from xaibook.models.anatomy import cam_readout
-from xaibook.models.devices import hardware, synchronise
+from xaibook.models.devices import fast_in_bf16, hardware, synchronise
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
 
@@ -28,6 +29,14 @@ FORMAT_VERSION = 1
 BATCH_SIZES = (1, 2, 4, 8, 16)
 TOLERANCE = 0.02
 REPEATS = 3  # of the two short workloads
+# On fewer photos, a short workload would mostly time the tuning.
+CAM_IMAGES, CURVE_IMAGES = 8, 4
+
+CNN, VIT = "resnet50.a1_in1k", "google/vit-base-patch16-224"
+WHOLE = "Seven methods, then Faithfulness Correlation of all seven"
+
+Sizes = dict[Callable[..., Results], int]  # each peer's batch size
+Summary = dict[str, Any]
 
 
 @dataclass
@@ -37,17 +46,36 @@ class Timed:
     in_passes: float
 
 
-def measure(name: str, count: int, device: str, size: int = 224) -> dict[str, Any]:
-    model, photos = load_model(name, device=device), list(load_dataset("photos", size=size)[:count])
-    pixels = model.place(torch.stack([photo.image for photo in photos]))
-    with torch.no_grad():
-        targets = model(pixels).argmax(1)
-    layer, ids = cam_readout(model, pixels).module, [photo.id for photo in photos]
-    inputs = Inputs(model.network, layer, model.normalised(pixels), targets, ids)
+def measure(
+    name: str, count: int, device: str, size: int = 224, *, also: str | None = None
+) -> dict[str, Any]:
+    """Run the benchmark.
+
+    Args:
+        name: The model that gets every workload.
+        count: How many of the packaged photos it explains.
+        device: As in `load_model`.
+        size: The photos' side in pixels.
+        also: A second model, which gets the main workloads on half as many photos.
+
+    Returns:
+        What `xaibook bench --json` prints. `workloads` holds the first model's fp32 times beside the peers.
+    """
+    model, pixels, inputs = _load(name, max(count, CAM_IMAGES), device, size)
     with warnings.catch_warnings(action="ignore"):  # the peers warn of many things that are meant here
-        _say("the peers at each batch size")
-        sizes = _best_batch_sizes(inputs)
-        workloads = _workloads(inputs, sizes)
+        sizes = _best_batch_sizes(name, inputs, count)
+        workloads, more = _seven_methods(name, inputs, count, sizes)
+        workloads.append(_deletion(name, inputs.first(count), sizes))
+        curves, timed = _beside_loaded(name, model, pixels[0], inputs)
+        more += curves
+        if also:
+            half = (count + 1) // 2
+            model, pixels, inputs = _load(also, half, device, size)
+            (whole, *_), mixed = _seven_methods(also, inputs, half, _best_batch_sizes(also, inputs, half))
+            curves, its_passes = _beside_loaded(also, model, pixels[0], inputs)
+            more += [whole, *mixed, *curves]
+            timed += its_passes
+    _say("audits of two sizes")
     return {
         "format_version": FORMAT_VERSION,
         "model": name,
@@ -58,75 +86,125 @@ def measure(name: str, count: int, device: str, size: int = 224) -> dict[str, An
         "libraries": provenance.libraries() | {"quantus": version("quantus")},
         "peer_batch_sizes": {work.__name__: size for work, size in sizes.items()},
         "workloads": workloads,
+        "more_workloads": more,
+        "native_bf16": fast_in_bf16(pixels.device),
+        "passes": timed,
         "scaling": scaling(name, device, (3 * count, 30 * count)),
         "help_seconds": help_seconds(),
     }
 
 
-def _best_batch_sizes(inputs: Inputs) -> dict[Callable[..., Results], int]:
+def _load(name: str, count: int, device: str, size: int) -> tuple[Model, Tensor, Inputs]:
+    model, photos = load_model(name, device=device), list(load_dataset("photos", size=size)[:count])
+    pixels = model.place(torch.stack([photo.image for photo in photos]))
+    with torch.no_grad():
+        targets = model(pixels).argmax(1)
+    readout, ids = cam_readout(model, pixels), [photo.id for photo in photos]
+    return model, pixels, Inputs(model.network, readout, model.normalised(pixels), targets, ids)
+
+
+def _best_batch_sizes(name: str, every: Inputs, count: int) -> Sizes:
     """Each peer's fastest batch size in a short trial, up to as many inputs as it has."""
-    count = len(inputs.ids)
-    first = replace(inputs, images=inputs.images[:1], targets=inputs.targets[:1], ids=inputs.ids[:1])
-    maps = torch.rand(count, *inputs.images.shape[-2:], generator=torch.Generator().manual_seed(0))
+    _say(f"the peers at each batch size, on {name}")
+    inputs, first, copies = every.first(count), every.first(1), max(4, count)
+    maps = _random_maps(inputs)
     trials: list[tuple[partial[Results], int]] = [
         (partial(peers.gradients, inputs), count),
-        (partial(peers.integrated_gradients, first, passes=2 * count), 2 * count),
-        (partial(peers.noise_tunnels, first, passes=count), count),
-        (partial(peers.cams, inputs), count),
+        (partial(peers.integrated_gradients, first, passes=copies), copies),
+        (partial(peers.noise_tunnels, first, passes=copies), copies),
+        (partial(peers.cams, every), len(every.ids)),
         (partial(peers.correlation, inputs, maps={"": maps}, passes=2), count),
         (partial(peers.deletion, inputs, maps=maps, passes=3), count),
     ]
     peers.cams(first, 1)  # warms up
     best = {}
     for trial, most in trials:
-        sizes = [size for size in BATCH_SIZES if size <= most]
-        best[trial.func] = min(
-            sizes, key=lambda size: _once(partial(trial, size), inputs.images.device).seconds
-        )
+        sizes = [size for size in BATCH_SIZES if size <= most] or [1]
+        if len(sizes) > 1:
+            sizes.sort(key=lambda size: _once(partial(trial, size), inputs.images.device).seconds)
+        best[trial.func] = sizes[0]
     return best
 
 
-def _workloads(inputs: Inputs, sizes: dict[Callable[..., Results], int]) -> list[dict[str, Any]]:
-    device = inputs.images.device
+def _random_maps(inputs: Inputs) -> Tensor:
+    """Maps with no tied pixels, which the two sides would rank differently."""
+    (count, _, height, width), draws = inputs.images.shape, torch.Generator().manual_seed(0)
+    ranks = torch.stack([torch.randperm(height * width, generator=draws) for _ in range(count)])
+    return ranks.view(count, height, width).float()
 
-    def peer(work: Callable[..., Results], *more: Any) -> Callable[[], Results]:
-        return partial(work, inputs, sizes[work], *more)
+
+def _seven_methods(name: str, every: Inputs, count: int, sizes: Sizes) -> tuple[list[Summary], list[Summary]]:
+    """The whole workload and two of its parts in fp32; and the whole in bf16, where the device has it."""
+    inputs, device = every.first(count), every.images.device
+
+    def peer(work: Callable[..., Results], *more: Any) -> Timed:
+        return _once(partial(work, inputs, sizes[work], *more), device)
 
     _say("the two CAMs")
-    our_cams = partial(ours.maps_and_scores, inputs, ["grad_cam", "grad_cam_pp"], scored=False)
-    cams = _in_turns(peer(peers.cams), our_cams, device)
+    our_cams = partial(ours.maps_and_scores, every, ["grad_cam", "grad_cam_pp"], scored=False)
+    cams = _in_turns(partial(peers.cams, every, sizes[peers.cams]), our_cams, device, REPEATS)
 
     _say("the seven methods and their Faithfulness Correlation")
-    explained = [
-        _once(peer(each), device)
-        for each in (peers.gradients, peers.integrated_gradients, peers.noise_tunnels)
-    ]
-    maps = {name: each for timed in [*explained, cams[0]] for name, each in timed.results.items()}
-    our_whole = _once(partial(ours.maps_and_scores, inputs, list(maps), scored=True), device)
-    scores = _once(peer(peers.correlation, maps), device)
-    our_scores = _once(partial(ours.correlation, inputs, maps), device)
-    results = maps | {f"{name} score": each for name, each in scores.results.items()}
-    whole = Timed(results, sum(each.seconds for each in [*explained, cams[0], scores]), 0)
-
-    _say("deletion curves")
-    ranked = maps["integrated_gradients"]  # it has no ties, which the two sides would break differently
-    curves, our_curves = _in_turns(
-        peer(peers.deletion, ranked), partial(ours.deletion, inputs, ranked, 20), device
+    explained = list(
+        map(peer, (peers.gradients, peers.integrated_gradients, peers.noise_tunnels, peers.cams))
     )
-    # Our 21 points start at the intact image and Quantus's do not, so compare on its grid, untimed.
-    our_curves.results = {"curves": ours.deletion(inputs, ranked, 21)["curves"][:, 1:]}
-    return [
-        _summary("Seven methods, then Faithfulness Correlation of all seven", 2.3, whole, our_whole),
-        _summary("Faithfulness Correlation of seven maps", 8, scores, our_scores),
-        _summary("Grad-CAM and Grad-CAM++", 3, *cams),
-        _summary("A deletion curve of 21 points", 1.1, curves, our_curves),
+    maps = {method: each for timed in explained for method, each in timed.results.items()}
+    our_whole = partial(ours.maps_and_scores, inputs, list(maps), scored=True)
+    in_fp32 = _once(our_whole, device)
+    scores = peer(peers.correlation, maps)
+    our_scores = _once(partial(ours.correlation, inputs, maps), device)
+    results = maps | {f"{method} score": each for method, each in scores.results.items()}
+    whole = Timed(results, sum(each.seconds for each in [*explained, scores]), 0)
+    summaries = [
+        _summary(WHOLE, name, inputs, 3.6 if name == VIT else 3.3, whole, in_fp32),
+        _summary("Faithfulness Correlation of seven maps", name, inputs, 8, scores, our_scores),
+        _summary("Grad-CAM and Grad-CAM++", name, every, 3, *cams),
+    ]
+    if not fast_in_bf16(device):  # emulated, it would take hours
+        return summaries, []
+    in_bf16 = _once(partial(our_whole, precision="bf16"), device)
+    # The peers stay in fp32, so a gap is expected here.
+    return summaries, [
+        _summary(WHOLE, name, inputs, 5.5, whole, in_bf16) | {"precision": "bf16", "agree": None}
     ]
 
 
-def _summary(title: str, target: float, theirs: Timed, own: Timed) -> dict[str, Any]:
+def _deletion(name: str, inputs: Inputs, sizes: Sizes) -> Summary:
+    _say("deletion curves")
+    ranked = _random_maps(inputs)
+    theirs = partial(peers.deletion, inputs, sizes[peers.deletion], ranked)
+    curves, own = _in_turns(theirs, partial(ours.deletion, inputs, ranked, 20), inputs.images.device, REPEATS)
+    # Our 21 points start at the intact image and Quantus's do not, so compare on its grid, untimed.
+    own.results = {"curves": ours.deletion(inputs, ranked, 21)["curves"][:, 1:]}
+    return _summary("A deletion curve of 21 points", name, inputs, 1.1, curves, own)
+
+
+def _beside_loaded(
+    name: str, model: Model, image: Tensor, inputs: Inputs
+) -> tuple[list[Summary], list[dict[str, Any]]]:
+    """Our tuned copy beside the model as loaded: a deletion curve on one thread, and single passes."""
+    _say("single passes")
+    if image.device.type != "cpu":
+        return [], passes(name, model, image, [torch.get_num_threads()])
+    timed = passes(name, model, image, sorted({torch.get_num_threads(), 1}, reverse=True))
+    _say("a deletion curve on one thread")
+    inputs = inputs.first(1 if name == VIT else CURVE_IMAGES)
+    given = inputs, _random_maps(inputs), 20
+    with threads(1):
+        sides = _in_turns(
+            partial(ours.deletion_as_loaded, *given), partial(ours.deletion, *given), image.device, 1
+        )
+        title = "A deletion curve on one thread, beside the model as loaded"
+        return [_summary(title, name, inputs, 1.7 if name == VIT else 1.4, *sides)], timed
+
+
+def _summary(title: str, name: str, inputs: Inputs, target: float, theirs: Timed, own: Timed) -> Summary:
     gap = max(_difference(own.results[key], values) for key, values in theirs.results.items())
     return {
         "work": title,
+        "model": name,
+        "images": len(inputs.ids),
+        "precision": "fp32",
         "peer_seconds": theirs.seconds,
         "our_seconds": own.seconds,
         "target": target,
@@ -148,19 +226,19 @@ def _difference(found: Tensor, expected: Tensor) -> float:
 
 
 def _in_turns(
-    theirs: Callable[[], Results], own: Callable[[], Results], device: torch.device
+    theirs: Callable[[], Results], own: Callable[[], Results], device: torch.device, repeats: int
 ) -> tuple[Timed, Timed]:
     """Each side's best run. They alternate, so that a slow spell of the machine falls on both."""
-    runs = [(_once(theirs, device), _once(own, device)) for _ in range(REPEATS)]
+    runs = [(_once(theirs, device), _once(own, device)) for _ in range(repeats)]
     first, second = (min(side, key=lambda run: run.seconds) for side in zip(*runs, strict=True))
     return first, second
 
 
 def _once(work: Callable[[], Results], device: torch.device) -> Timed:
-    with _timing_passes(device) as passes:
+    with _timing_passes(device) as seconds:
         started = time.perf_counter()
         results = work()
-        return Timed(results, time.perf_counter() - started, sum(passes))
+        return Timed(results, time.perf_counter() - started, sum(seconds))
 
 
 @contextmanager

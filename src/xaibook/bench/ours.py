@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -10,12 +11,15 @@ from xaibook.bench.peers import Inputs, Results
 from xaibook.datasets.sample import Sample
 from xaibook.experiments.grid import audit
 from xaibook.metrics.score import score
+from xaibook.models.engine import Precision
 
 # The benchmark paper's protocol, which is also Quantus's.
 CORRELATION: dict[str, Any] = {"unit": "value", "transform": "abs", "fill": "min"}
 
 
-def maps_and_scores(inputs: Inputs, methods: Sequence[str], *, scored: bool) -> Results:
+def maps_and_scores(
+    inputs: Inputs, methods: Sequence[str], *, scored: bool, precision: Precision = "fp32"
+) -> Results:
     """The methods' maps by name and, if `scored`, their Faithfulness Correlations as "<method> score"."""
     kept: list[Tensor] = []
 
@@ -25,7 +29,9 @@ def maps_and_scores(inputs: Inputs, methods: Sequence[str], *, scored: bool) -> 
 
     samples = [Sample(*each) for each in zip(inputs.ids, inputs.images, inputs.targets.tolist(), strict=True)]
     metrics = [keep, ("faithfulness_correlation", CORRELATION)] if scored else [keep]
-    table = audit(inputs.network, methods, metrics, samples, targets="label", progress=False)
+    table = audit(
+        inputs.network, methods, metrics, samples, targets="label", precision=precision, progress=False
+    )
     rows = table[table["metric"] == "keep"]
     found = iter(kept)
     blank = torch.zeros(inputs.images.shape[-2:], dtype=torch.float64)  # a degenerate map reaches no metric
@@ -52,3 +58,9 @@ def correlation(inputs: Inputs, maps: Results) -> Results:
 def deletion(inputs: Inputs, maps: Tensor, steps: int) -> Results:
     given: dict[str, Any] = {"model": inputs.network, "images": inputs.images, "targets": inputs.targets}
     return {"curves": score("deletion", maps, steps=steps, unit="value", curves=True, **given)}
+
+
+def deletion_as_loaded(inputs: Inputs, maps: Tensor, steps: int) -> Results:
+    """The same curves by the same code, on the model as it was loaded."""
+    with mock.patch("xaibook.models.engine.tuned", lambda model, image: model):
+        return deletion(inputs, maps, steps)

@@ -6,7 +6,7 @@ ours, so that the results can be compared.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -19,6 +19,7 @@ from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from torch import Tensor, nn
 
 from xaibook.metrics.faithfulness import random_subsets
+from xaibook.models.anatomy import Readout
 from xaibook.seeding import derive_seed, global_seed
 
 Results = dict[str, Tensor]
@@ -27,13 +28,16 @@ Results = dict[str, Tensor]
 @dataclass(frozen=True)
 class Inputs:
     network: nn.Module
-    layer: nn.Module
+    readout: Readout
     images: Tensor
     targets: Tensor
     ids: list[str]
 
     def parts(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self.images.split(size), self.targets.split(size), strict=True)
+
+    def first(self, count: int) -> "Inputs":
+        return replace(self, images=self.images[:count], targets=self.targets[:count], ids=self.ids[:count])
 
 
 def gradients(inputs: Inputs, size: int) -> Results:
@@ -87,7 +91,7 @@ def noise_tunnels(inputs: Inputs, size: int, passes: int = 20) -> Results:
 def cams(inputs: Inputs, size: int) -> Results:
     results = {}
     for name, variant in {"grad_cam": GradCAM, "grad_cam_pp": GradCAMPlusPlus}.items():
-        with variant(inputs.network, [inputs.layer]) as cam:
+        with variant(inputs.network, [inputs.readout.module], inputs.readout.as_grid) as cam:
             parts = [
                 cam(x, [ClassifierOutputTarget(each) for each in y.tolist()]) for x, y in inputs.parts(size)
             ]
@@ -104,11 +108,14 @@ def correlation(inputs: Inputs, size: int, maps: Results, passes: int = 20) -> R
     )
     results = {}
     for name, its_maps in maps.items():
+        # A blank CAM has no correlation, and Quantus may refuse it. It is timed on a stand-in.
+        blank = ~its_maps.flatten(1).any(1)
+        its_maps = torch.where(blank[:, None, None], torch.rand(its_maps.shape[1:]), its_maps)
         # Quantus draws batch by batch, then run by run, then image by image.
         batches = np.split(subsets, range(size, len(subsets), size))
         ours = (subset for batch in batches for run in batch.swapaxes(0, 1) for subset in run)
         with mock.patch("numpy.random.choice", lambda *_, ours=ours, **__: next(ours)):
-            results[name] = _call(metric, inputs, size, its_maps[:, None])
+            results[name] = _call(metric, inputs, size, its_maps[:, None]).masked_fill(blank, torch.nan)
     return results
 
 

@@ -1,7 +1,6 @@
 """Time and peak memory of an audit from files on disk, each in a process of its own."""
 
 import multiprocessing
-import resource
 import subprocess
 import sys
 import tempfile
@@ -40,10 +39,16 @@ def _audit(name: str, device: str, folder: Path, count: int) -> dict[str, Any]:
 
 
 def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        import psutil  # IPython installs it
+
+        return psutil.Process().memory_info().peak_wset
     # On Linux getrusage would report the parent's peak, which a new process inherits.
     status = Path("/proc/self/status")
     if status.exists():
         return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    import resource  # Windows has none
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

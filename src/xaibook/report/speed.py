@@ -6,33 +6,61 @@ import pandas as pd
 
 from xaibook.report.tables import table
 
-_HEADER = ["Work", "Peers", "xaibook", "Faster", "Target", "In passes", "Largest gap"]
+_HEADER = ["Work", "Model", "Photos", "Other side", "xaibook", "Faster", "Target", "In passes", "Largest gap"]
+_PASS_HEADER = ["Model", "Pass", "Threads", "Precision", "As loaded", "xaibook", "Peak", "Share of peak"]
+_TITLES = {"resnet50.a1_in1k": "ResNet-50", "google/vit-base-patch16-224": "ViT-B/16"}
+
+_Table = tuple[list[list[str]], list[str], str]  # rows, header and caption
 
 
 def speed_text(found: dict[str, Any]) -> str:
-    rows = pd.DataFrame(_rows(found), columns=_HEADER).to_string(index=False)
-    return "\n".join([rows, _method(found), _scaling(found)])
+    """Lay out a benchmark's result, as `xaibook bench --json` prints it, as plain text."""
+    tables = [
+        f"{pd.DataFrame(rows, columns=header).to_string(index=False)}\n{caption}"
+        for rows, header, caption in _tables(found)
+    ]
+    return "\n\n".join([*tables, _scaling(found)])
 
 
 def speed_html(found: dict[str, Any]) -> str:
-    return table(_rows(found), _HEADER, _method(found))._repr_html_() + f"<p>{_scaling(found)}</p>"
+    """Lay out a benchmark's result, as `xaibook bench --json` prints it, as HTML."""
+    return "".join(table(*each)._repr_html_() for each in _tables(found)) + f"<p>{_scaling(found)}</p>"
 
 
-def _rows(found: dict[str, Any]) -> list[list[str]]:
-    rows = []
-    for work in found["workloads"]:
-        ratio = work["peer_seconds"] / work["our_seconds"]
-        rows.append(
-            [
-                work["work"],
-                *(f"{work[side] / found['images']:.2f}\xa0s" for side in ("peer_seconds", "our_seconds")),
-                f"{ratio:.2f}×",
-                f"{work['target']:g}×, {'met' if ratio >= work['target'] else 'missed'}",
-                f"{work['share_in_passes']:.0%}",
-                f"{work['difference']:.4f}",
-            ]
-        )
-    return rows
+def _tables(found: dict[str, Any]) -> list[_Table]:
+    shared = {"model": found["model"], "images": found["images"], "precision": "fp32"}
+    works = [shared | work for work in [*found["workloads"], *found.get("more_workloads", [])]]
+    tables = [(list(map(_work_row, works)), _HEADER, _method(found))]
+    if "passes" in found:
+        caption = "Milliseconds an image. The peak is that of a large matrix product, in GFLOP/s."
+        if not found["native_bf16"]:
+            caption += " This device only emulates bf16, so only a forward pass was timed in it."
+        tables.append((list(map(_pass_row, found["passes"])), _PASS_HEADER, caption))
+    return tables
+
+
+def _work_row(work: dict[str, Any]) -> list[str]:
+    ratio = work["peer_seconds"] / work["our_seconds"]
+    return [
+        work["work"] + (", in bf16" if work["precision"] == "bf16" else ""),
+        _TITLES.get(work["model"], work["model"]),
+        str(work["images"]),
+        *(f"{work[side] / work['images']:.2f}\xa0s" for side in ("peer_seconds", "our_seconds")),
+        f"{ratio:.2f}×",
+        f"{work['target']:g}×, {'met' if ratio >= work['target'] else 'missed'}",
+        f"{work['share_in_passes']:.0%}",
+        f"{work['difference']:.4f}",
+    ]
+
+
+def _pass_row(timed: dict[str, Any]) -> list[str]:
+    return [
+        _TITLES.get(timed["model"], timed["model"]),
+        *(str(timed[key]) for key in ("pass", "threads", "precision")),
+        *("–" if timed[key] is None else f"{1000 * timed[key]:.1f}" for key in ("loaded_seconds", "seconds")),
+        f"{timed['peak_flops_per_second'] / 1e9:.0f}",
+        f"{timed['share_of_peak']:.0%}",
+    ]
 
 
 def _method(found: dict[str, Any]) -> str:
@@ -40,8 +68,9 @@ def _method(found: dict[str, Any]) -> str:
         f"{name} {found['libraries'][name]}" for name in ("torch", "captum", "grad-cam", "quantus")
     )
     return (
-        f"Seconds for each of {found['images']} photos: {found['model']}, {found['size']} px, fp32. "
-        f"{found['hardware']}; {libraries}."
+        f"Seconds for each photo of {found['size']} px. The other side is Captum, grad-cam and Quantus in "
+        f"fp32, unless the row names another. The targets are for an AMD processor with AVX-512. "
+        f"Measured on: {found['hardware']}; {libraries}."
     )
 
 
