@@ -26,6 +26,7 @@ def calls(monkeypatch):
     """Sends even tiny layers to oneDNN, and lists the calls that go there."""
     monkeypatch.delenv("XAIBOOK_KERNELS", raising=False)
     monkeypatch.setattr(kernels, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(kernels, "OPERATION_COST", 0)
     monkeypatch.setattr(kernels, "MIN_MULTIPLICATIONS", 0)
     monkeypatch.setattr(kernels, "_gain", lambda kind, dtype, threads: 2.0 if dtype == torch.float32 else 0.0)
     seen, call = [], packed.PackedLayer.__call__
@@ -217,6 +218,19 @@ def test_the_trial_takes_onednn_only_for_a_clear_gain(fresh_trial, monkeypatch, 
         kernels, "_seconds", lambda work: 1 if "plain" in work.args[0].__name__ else packed_seconds
     )
     assert onednn_wins("linear", torch.float32) == wins
+
+
+def test_the_context_is_empty_where_most_weights_would_not_gain(calls, monkeypatch):
+    monkeypatch.setattr(kernels, "_gain", lambda kind, dtype, threads: 0.9 if kind == "linear" else 2.0)
+    assert isinstance(fast_kernels(small_cnn()), kernels.FastKernels)
+    assert not isinstance(fast_kernels(small_vit()), kernels.FastKernels)
+
+
+@needs_onednn
+def test_a_network_of_small_layers_keeps_torchs_kernels(calls, monkeypatch):
+    monkeypatch.setattr(kernels, "OPERATION_COST", 2**20)
+    assert engine_of(small_vit()).fast.kernels is None
+    assert calls
 
 
 def test_the_trial_refuses_missing_or_wrong_operators_and_draws_nothing(fresh_trial, monkeypatch):

@@ -13,10 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from xaibook.models.devices import fast_in_bf16, synchronise
 from xaibook.models.engine import Precision, make_engine
-from xaibook.models.kernels import fast_kernels
+from xaibook.models.kernels import FastKernels
 from xaibook.models.model import Model, borrowed
+from xaibook.models.packed import USUAL_BATCH
 
-BATCH = 4  # the package's default
 REPEATS = 2
 
 
@@ -49,7 +49,7 @@ def _timed(
     device = image.device
     # Where bf16 is emulated, one gradient can take a minute. One image's forward pass shows the loss.
     emulated = precision == "bf16" and not fast_in_bf16(device)
-    images = image.repeat(1 if emulated else BATCH, 1, 1, 1)
+    images = image.repeat(1 if emulated else USUAL_BATCH, 1, 1, 1)
     tuned = make_engine(model, image, precision).fast
     for work in [forward] if emulated else flops:
         work(tuned, images[:1])  # packs the weights
@@ -91,7 +91,7 @@ def peak_flops(device: torch.device, precision: Precision) -> float:
     """Measure the operations a second of a large matrix product, by the fastest kernel that we have."""
     rows, side = (512 * torch.get_num_threads(), 1024) if device.type == "cpu" else (8192, 4096)
     layer, inputs = nn.Linear(side, side, False, device), torch.rand(rows, side, device=device)
-    kernels, mixed = fast_kernels(layer), precision == "bf16"
+    kernels, mixed = FastKernels(layer), precision == "bf16"
     weight, inputs = (each.to(torch.bfloat16 if mixed else torch.float32) for each in (layer.weight, inputs))
 
     def rerouted() -> None:

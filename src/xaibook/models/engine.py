@@ -107,14 +107,14 @@ def _folded(model: Model, probe: Tensor) -> Model | None:
 
 @torch.no_grad()
 def _rerouted(model: Model, probe: Tensor, expected: Tensor | None = None) -> Model:
-    """A view of `model` on the fastest kernels if it gives the `expected` logits, and else `model`."""
+    """A view of `model` on the fastest kernels if that pays and gives the `expected` logits; else `model`."""
     kernels = FastKernels(model)
     if not kernels.weights:
         return model
     view = _view(model, kernels)
     try:
         logits = view(probe)
-        if not kernels.packed and not model.autocast:
+        if not kernels.pays and not model.autocast:
             return model
         expected = model(probe) if expected is None else expected
     except Exception:  # the operators are private, and may refuse a shape

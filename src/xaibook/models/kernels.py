@@ -13,13 +13,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, has_torch_function
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from xaibook.models.packed import PackedConvolution, PackedLayer, PackedLinear
+from xaibook.models.packed import USUAL_BATCH, PackedConvolution, PackedLayer, PackedLinear
 
 Kind = Literal["linear", "pointwise", "spatial"]  # the last two are 1 x 1 and larger convolutions
 
 # Below these, calling oneDNN costs more than it can save.
 MIN_WEIGHTS = 2**12
 MIN_MULTIPLICATIONS = 2**23
+# The context sees every operation of a pass, and each costs about as long as this many multiplications.
+OPERATION_COST = 2**21
 
 # For each kind: a typical weight, one thread's input, and the gain that oneDNN must show. Torch multiplies
 # matrices with another library, and a near tie with it should not be settled by noise.
@@ -43,10 +45,16 @@ def fast_kernels(network: nn.Module) -> AbstractContextManager[Any]:
         network: Any module. Its layers may call `linear` and `conv2d` of `torch.nn.functional` themselves.
 
     Returns:
-        The context. It does nothing for a network on a GPU.
+        The context. It does nothing on a GPU, or where torch's kernels are faster for most of the weights.
     """
     kernels = FastKernels(network)
-    return kernels if kernels.weights else nullcontext()
+    weights = [weight.source for weight in kernels.weights.values()]
+    gaining = sum(weight.numel() for weight in weights if onednn_wins(_kind(weight), torch.float32))
+    return kernels if 2 * gaining > sum(weight.numel() for weight in weights) else nullcontext()
+
+
+def _kind(weight: Tensor) -> Kind:
+    return "linear" if weight.ndim == 2 else "pointwise" if weight.shape[-1] == 1 else "spatial"
 
 
 class FastKernels(TorchFunctionMode):
@@ -63,13 +71,19 @@ class FastKernels(TorchFunctionMode):
             and weight.numel() >= MIN_WEIGHTS
             and not weight.is_inference()
         }
+        self._operations = 0
 
     @property
-    def packed(self) -> bool:
-        """Whether any call so far has gone to oneDNN."""
-        return any(weight.layers for weight in self.weights.values())
+    def pays(self) -> bool:
+        """Whether passes like those so far, but of a usual batch, save more time than the context costs.
+
+        In a network of many small layers they do not, unless oneDNN is much the faster.
+        """
+        saved = sum(weight.saved for weight in self.weights.values())
+        return USUAL_BATCH * saved / torch.get_num_threads() > OPERATION_COST * self._operations
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._operations += 1
         if function is not functional.linear and function is not functional.conv2d:
             return function(*args, **kwargs or {})
         given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
@@ -95,6 +109,7 @@ class _Weight:
         self.source = source
         self.casts: dict[torch.dtype, Tensor] = {}
         self.layers: dict[Hashable, PackedLayer] = {}
+        self.saved = 0.0  # the time that oneDNN has saved by its trial, in multiplications
         self._stamp: tuple[int, int] | None = None
 
     def frozen(self, bias: Tensor | None) -> bool:
@@ -117,10 +132,10 @@ class _Weight:
         shape, stride = self.source.shape, geometry[0] if geometry else 1
         if inputs.ndim < 2 or inputs.shape[1 if geometry else -1] != shape[1]:
             return None
-        positions = inputs.numel() // shape[1] // stride**2
-        kind: Kind = "linear" if not geometry else "pointwise" if shape[-1] == 1 else "spatial"
-        if positions * shape.numel() < MIN_MULTIPLICATIONS or not onednn_wins(kind, dtype):
+        multiplications, kind = inputs.numel() // shape[1] // stride**2 * shape.numel(), _kind(self.source)
+        if multiplications < MIN_MULTIPLICATIONS or not onednn_wins(kind, dtype):
             return None
+        self.saved += multiplications * (1 - 1 / _gain(kind, dtype, torch.get_num_threads()))
         if (dtype, geometry) not in self.layers:
             make = PackedConvolution if geometry else PackedLinear
             self.layers[dtype, geometry] = make(self.cast(dtype), inputs.shape, *geometry)

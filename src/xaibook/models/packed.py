@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 # oneDNN chooses a weight's layout for a batch size. The first input is often one image, and the rest are not.
-_USUAL_BATCH = 4
+USUAL_BATCH = 4
 _NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
 
 
@@ -24,7 +24,7 @@ class PackedLayer(ABC):
 
     def __call__(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         """The layer's output. Gradients reach `inputs` only."""
-        return _Frozen.apply(inputs, self, bias)
+        return _Frozen.apply(inputs, self, bias) if inputs.requires_grad else self.forward(inputs, bias)
 
     @abstractmethod
     def forward(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor: ...
@@ -56,7 +56,7 @@ class _Frozen(torch.autograd.Function):
 class PackedLinear(PackedLayer):
     def __init__(self, weight: Tensor, input_shape: torch.Size) -> None:
         self.weight = weight
-        self._rows = input_shape[:-1].numel() * max(1, _USUAL_BATCH // input_shape[0])
+        self._rows = input_shape[:-1].numel() * max(1, USUAL_BATCH // input_shape[0])
         self._packed = self._pack(weight)
 
     def forward(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -86,7 +86,7 @@ class PackedConvolution(PackedLayer):
 
     def __init__(self, weight: Tensor, input_shape: torch.Size, stride: int = 1, padding: int = 0) -> None:
         self.weight, self.stride, self.padding = weight, stride, padding
-        shape = [max(input_shape[0], _USUAL_BATCH), *input_shape[1:]]
+        shape = [max(input_shape[0], USUAL_BATCH), *input_shape[1:]]
         self._geometry = [padding] * 2, [stride] * 2, [1, 1], 1
         self._packed = torch.ops.mkldnn._reorder_convolution_weight(
             _channels_last(weight), *self._geometry, shape
