@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 import typer
 
 from xaibook.errors import DataMissing, InputError, XaibookError
+from xaibook.models.allocator import keep_freed_memory
 
 app = typer.Typer(
     help="Heatmaps on Trial: audit your own model, build the book, rerun its chapters and check its results.",
@@ -303,6 +304,7 @@ def _join_parameters(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
