@@ -64,16 +64,22 @@ def measure(
     model, pixels, inputs = _load(name, max(count, CAM_IMAGES), device, size)
     with warnings.catch_warnings(action="ignore"):  # the peers warn of many things that are meant here
         sizes = _best_batch_sizes(name, inputs, count)
-        workloads, more = _seven_methods(name, inputs, count, sizes)
-        workloads.append(_deletion(name, inputs.first(count), sizes))
+        few = inputs.first(count)
+        (whole, *more), maps, scores = _seven_methods(name, few, sizes)
+        workloads = [
+            whole,
+            _correlation(name, few, maps, scores),
+            _cams(name, inputs, sizes[peers.cams]),
+            _deletion(name, few, maps, sizes[peers.deletion]),
+        ]
         curves, timed = _beside_loaded(name, model, pixels[0], inputs)
         more += curves
         if also:
             half = (count + 1) // 2
             model, pixels, inputs = _load(also, half, device, size)
-            (whole, *_), mixed = _seven_methods(also, inputs, half, _best_batch_sizes(also, inputs, half))
+            more += _seven_methods(also, inputs, _best_batch_sizes(also, inputs, half))[0]
             curves, its_passes = _beside_loaded(also, model, pixels[0], inputs)
-            more += [whole, *mixed, *curves]
+            more += curves
             timed += its_passes
     _say("audits of two sizes")
     return {
@@ -127,52 +133,48 @@ def _best_batch_sizes(name: str, every: Inputs, count: int) -> Sizes:
 
 
 def _random_maps(inputs: Inputs) -> Tensor:
-    """Maps with no tied pixels, which the two sides would rank differently."""
-    (count, _, height, width), draws = inputs.images.shape, torch.Generator().manual_seed(0)
-    ranks = torch.stack([torch.randperm(height * width, generator=draws) for _ in range(count)])
-    return ranks.view(count, height, width).float()
+    return torch.rand(inputs.images[:, 0].shape, generator=torch.Generator().manual_seed(0))
 
 
-def _seven_methods(name: str, every: Inputs, count: int, sizes: Sizes) -> tuple[list[Summary], list[Summary]]:
-    """The whole workload and two of its parts in fp32; and the whole in bf16, where the device has it."""
-    inputs, device = every.first(count), every.images.device
+def _seven_methods(name: str, inputs: Inputs, sizes: Sizes) -> tuple[list[Summary], Results, Timed]:
+    """The whole workload in fp32, and in bf16 if the device has it; and the peers' maps and scores."""
+    device = inputs.images.device
 
     def peer(work: Callable[..., Results], *more: Any) -> Timed:
         return _once(partial(work, inputs, sizes[work], *more), device)
 
-    _say("the two CAMs")
-    our_cams = partial(ours.maps_and_scores, every, ["grad_cam", "grad_cam_pp"], scored=False)
-    cams = _in_turns(partial(peers.cams, every, sizes[peers.cams]), our_cams, device, REPEATS)
-
     _say("the seven methods and their Faithfulness Correlation")
-    explained = list(
-        map(peer, (peers.gradients, peers.integrated_gradients, peers.noise_tunnels, peers.cams))
-    )
+    explainers = peers.gradients, peers.integrated_gradients, peers.noise_tunnels, peers.cams
+    explained = list(map(peer, explainers))
     maps = {method: each for timed in explained for method, each in timed.results.items()}
     our_whole = partial(ours.maps_and_scores, inputs, list(maps), scored=True)
     in_fp32 = _once(our_whole, device)
     scores = peer(peers.correlation, maps)
-    our_scores = _once(partial(ours.correlation, inputs, maps), device)
     results = maps | {f"{method} score": each for method, each in scores.results.items()}
     whole = Timed(results, sum(each.seconds for each in [*explained, scores]), 0)
-    summaries = [
-        _summary(WHOLE, name, inputs, 3.6 if name == VIT else 3.3, whole, in_fp32),
-        _summary("Faithfulness Correlation of seven maps", name, inputs, 8, scores, our_scores),
-        _summary("Grad-CAM and Grad-CAM++", name, every, 3, *cams),
-    ]
-    if not fast_in_bf16(device):  # emulated, it would take hours
-        return summaries, []
-    in_bf16 = _once(partial(our_whole, precision="bf16"), device)
-    # The peers stay in fp32, so a gap is expected here.
-    return summaries, [
-        _summary(WHOLE, name, inputs, 5.5, whole, in_bf16) | {"precision": "bf16", "agree": None}
-    ]
+    summaries = [_summary(WHOLE, name, inputs, 3.6 if name == VIT else 3.3, whole, in_fp32)]
+    if fast_in_bf16(device):  # emulated, it would take hours
+        mixed = _summary(WHOLE, name, inputs, 5.5, whole, _once(partial(our_whole, precision="bf16"), device))
+        summaries.append(mixed | {"precision": "bf16", "agree": None})  # the peers stay in fp32
+    return summaries, maps, scores
 
 
-def _deletion(name: str, inputs: Inputs, sizes: Sizes) -> Summary:
+def _correlation(name: str, inputs: Inputs, maps: Results, theirs: Timed) -> Summary:
+    own = _once(partial(ours.correlation, inputs, maps), inputs.images.device)
+    return _summary("Faithfulness Correlation of seven maps", name, inputs, 8, theirs, own)
+
+
+def _cams(name: str, inputs: Inputs, size: int) -> Summary:
+    _say("the two CAMs")
+    own = partial(ours.maps_and_scores, inputs, ["grad_cam", "grad_cam_pp"], scored=False)
+    sides = _in_turns(partial(peers.cams, inputs, size), own, inputs.images.device, REPEATS)
+    return _summary("Grad-CAM and Grad-CAM++", name, inputs, 3, *sides)
+
+
+def _deletion(name: str, inputs: Inputs, maps: Results, size: int) -> Summary:
     _say("deletion curves")
-    ranked = _random_maps(inputs)
-    theirs = partial(peers.deletion, inputs, sizes[peers.deletion], ranked)
+    ranked = maps["integrated_gradients"]  # it has no ties, which the two sides would break differently
+    theirs = partial(peers.deletion, inputs, size, ranked)
     curves, own = _in_turns(theirs, partial(ours.deletion, inputs, ranked, 20), inputs.images.device, REPEATS)
     # Our 21 points start at the intact image and Quantus's do not, so compare on its grid, untimed.
     own.results = {"curves": ours.deletion(inputs, ranked, 21)["curves"][:, 1:]}
