@@ -104,7 +104,9 @@ def make_plan(
             metric,
             encode_settings(targets, precision, data=options, method=method.settings, metric=metric.settings),
         )
-        for method in _steps(methods, as_method, "method", METHODS)
+        for method in (
+            each.versioned_for(precision) for each in _steps(methods, as_method, "method", METHODS)
+        )
         for metric in chosen_metrics
     ]
     chosen = None if ids is None else list(dict.fromkeys(ids))[:n]

@@ -1,6 +1,7 @@
 """What does a map cost?"""
 
 import time
+from dataclasses import replace
 import weakref
 from typing import Any
 
@@ -24,7 +25,7 @@ def timed_map(method: Method, sample: Batch) -> tuple[Tensor, float]:
     """A sample's map and its time. They are kept, so that a map of many passes is not made twice."""
 
     def measure() -> tuple[Tensor, float]:
-        alone = sample.copies(sample.images, sample.ids)
+        alone = _alone(sample)
         synchronise(alone.images.device)
         started = time.perf_counter()
         maps = method(alone)  # ends by copying the map to the CPU, which waits for the device
@@ -39,7 +40,7 @@ def megabytes(case: Case) -> float:
     The weights, the image and a kernel's own scratch space are not counted.
     """
     assert case.method is not None
-    alone = case.sample.copies(case.sample.images, case.sample.ids)
+    alone = _alone(case.sample)
     with _Tally() as tally:
         case.method(alone)
     return tally.peak / 1e6
@@ -67,3 +68,8 @@ class _Tally(TorchDispatchMode):
 def _storages(values: Any) -> dict[int, Any]:
     found = [each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor)]
     return {each.data_ptr(): each for each in found}
+
+
+def _alone(sample: Batch) -> Batch:
+    """A batch that shares no pass. Some methods cannot use the fast kernels, so none is measured on them."""
+    return replace(sample.copies(sample.images, sample.ids), engine=sample.engine.plain())
