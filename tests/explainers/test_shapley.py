@@ -1,7 +1,6 @@
-from dataclasses import replace
-
 """ViT-Shapley, against Shapley values that are summed over every order."""
 
+from dataclasses import replace
 from itertools import permutations
 
 import pytest

@@ -1,6 +1,5 @@
 import re
 from collections import Counter
-from contextlib import suppress
 
 import nbformat
 import pytest
@@ -8,7 +7,6 @@ from helpers import PROFILES, ROOT, run, small_notebook, small_vit
 
 import xaibook as xb
 from xaibook import paths
-from xaibook.errors import WeightsUnavailable
 from xaibook.experiments.recording import read_recording
 from xaibook.publish.notebooks import chapters
 from xaibook.publish.parameters import HOW_TO_RUN, resolve
@@ -83,24 +81,15 @@ def test_plain_papermill_gets_the_same_checks(tmp_path):
     assert "run `xaibook run transfer -p gallery False -p seed 1`" in forced.stderr
 
 
-def with_a_smaller_vit(name):
-    """ViT-Ti has ViT-B's grid and depth, at a fourteenth of the cost. Not every mirror of the hub has it."""
-    tiny = "vit_tiny_patch16_224"
-    if name.startswith("bicam"):
-        with suppress(WeightsUnavailable):
-            xb.load_model(tiny)
-            return "-p", "backbone", tiny
-    return ()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", chapters())
 def test_each_chapter_computes_at_quick_with_no_data_and_gives_no_verdicts(tmp_path, tmp_path_factory, name):
     shared = tmp_path_factory.getbasetemp() / "quick-cache"  # a paper's two chapters train the same networks
-    changes = "-p", "seed", 2, "-p", "gallery", "false", *with_a_smaller_vit(name)
+    changes = "-p", "seed", 2, "-p", "gallery", "false"
     done = run("run", name, "--profile", "quick", *changes, cwd=tmp_path, XAIBOOK_CACHE=shared)
     assert done.returncode == 0, done.stderr
-    assert "Warning" not in done.stderr
+    assert "Warning" not in done.stderr and "KeyboardInterrupt" not in done.stderr
+    assert f"Computing {name} at quick on " in done.stderr
     assert nbformat.read(tmp_path / "runs" / f"{name}-quick.ipynb", 4).cells[-1].outputs
     if chapters()[name].is_live():
         return

@@ -11,6 +11,7 @@ from xaibook.datasets.sample import Dataset, Sample
 from xaibook.datasets.views import View, patches_of
 from xaibook.models.concept_heads import Targets
 from xaibook.models.concept_model import ConceptModel
+from xaibook.models.kernels import fast_kernels
 from xaibook.models.model import in_batches
 from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import fingerprint
@@ -75,7 +76,7 @@ class Feed:
             images = torch.stack([view.of(each).image for each in samples])
             stored = Snapshots("tokens", self.weights, fingerprint(images))
             if (found := stored.latest()) is None:
-                with torch.autocast(self.device.type, enabled=False):
+                with torch.autocast(self.device.type, enabled=False), fast_kernels(self.model.backbone):
                     tokens = in_batches(
                         lambda part: self.model.tokens(part.to(self.device)).cpu(), images, 10
                     )

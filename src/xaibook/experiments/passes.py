@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from xaibook.datasets.sample import Dataset
 from xaibook.experiments.parts import Result, batch_size, in_parts, split
+from xaibook.models.kernels import fast_kernels
 
 Reading = Callable[[Any, Tensor], Tensor]  # from a model and images to a row for each image
 
@@ -47,5 +48,6 @@ def over_in_parts(
 def _part(
     reading: Reading, size: int | None, model: nn.Module, data: Dataset, device: torch.device
 ) -> Result:
-    values, labels = over(partial(reading, model), data, device, size)
+    with fast_kernels(model):
+        values, labels = over(partial(reading, model), data, device, size)
     return {"values": values, "labels": labels}

@@ -1,8 +1,8 @@
 """What does a map cost?"""
 
 import time
-from dataclasses import replace
 import weakref
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor

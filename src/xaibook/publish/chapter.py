@@ -177,8 +177,8 @@ class Chapter:
         minutes = round(compute_minutes(manifest))
         took = f"{minutes} minutes" if minutes > 1 else "about a minute"
         return (
-            f"The rows are replayed from `{manifest['command']}` at commit `{_short(manifest['commit'])}`, and took "
-            f"{took} to compute ({where}).{carried} Every statistic here is worked out afresh."
+            f"The rows are replayed from `{manifest['command']}` at commit `{_short(manifest['commit'])}`, "
+            f"and took {took} to compute ({where}).{carried} Every statistic here is worked out afresh."
         )
 
     def departs(self, *, smaller: Mapping[str, str], analogue: Mapping[str, str]) -> None:

@@ -16,10 +16,11 @@ from xaibook import paths
 from xaibook.experiments.recording import compute_minutes, read_manifest
 from xaibook.publish.notebooks import Notebook, chapters
 from xaibook.publish.parameters import Parameters
+from xaibook.report.tables import table
 
 _FILE = "costs.json"
 # Recorded chapters that are short enough to run again, which ties the recordings' times to the timing.
-_ANCHORS = ("primer", "metrics")
+_ANCHORS = ("primer",)
 
 
 class Cost(NamedTuple):
@@ -64,6 +65,14 @@ def estimate(notebook: Notebook, parameters: Parameters, speed: float) -> Cost |
             _recorded_seconds(notebook) * stored["per_recorded_second"] * slower * needs.work / base.work
         )
     return Cost(seconds, quick["gigabytes"] + needs.held_gigabytes)
+
+
+def costs_html() -> str:
+    stored = json.loads((paths.results_dir() / _FILE).read_bytes())
+    rows = [
+        [name, f"{each['seconds']:.0f}", f"{each['gigabytes']:.1f}"] for name, each in stored["quick"].items()
+    ]
+    return table(rows, ["Chapter", "Seconds", "Gigabytes"], f"On {stored['hardware']}.")._repr_html_()
 
 
 def _recorded_seconds(notebook: Notebook) -> float:

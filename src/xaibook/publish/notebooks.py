@@ -82,6 +82,7 @@ class Notebook:
                     how | parameters.changes,
                     kernel_name="python3",
                     progress_bar=False,
+                    request_save_on_cell_execute=False,
                     engine_name=ENGINE,
                     show_steps=show_steps,
                     config=_kernel_config(Path(sockets)),

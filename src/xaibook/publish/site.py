@@ -17,6 +17,7 @@ from xaibook import paths
 from xaibook.errors import InputError, XaibookError
 from xaibook.files import check_writable
 from xaibook.publish.colab import self_installing
+from xaibook.publish.costs import costs_html
 from xaibook.publish.digest import gathered_ledger, ledger_html, substitutions
 from xaibook.publish.notebooks import chapters, find_chapter
 from xaibook.publish.pages import as_page, summary_figure
@@ -58,6 +59,7 @@ def build_site(profile: str, out: Path, *, public: bool = False) -> Path:
         (book / "_config.yml").write_text(yaml.safe_dump(config, sort_keys=False), "utf-8")
         speed = json.loads((paths.results_dir() / "bench.json").read_bytes())
         (work / "speed.html").write_text(speed_html(speed), "utf-8")
+        (work / "costs.html").write_text(costs_html(), "utf-8")
         print("Binding the book", file=sys.stderr)
         built = _bind(book)
         shutil.copytree(work / "notebooks", built / "notebooks")

@@ -23,6 +23,7 @@ _BACKBONES = {
     "bcos_resnet50": "B-cos ResNet-50",
     "bcos_densenet121": "B-cos DenseNet-121",
     "bcos_vitc_s": "B-cos ViT-C-S",
+    "deit_tiny_patch16_224.fb_in1k": "DeiT-Ti",
     "deit_base_patch16_224": "DeiT-B",
     "swin_base_patch4_window7_224": "Swin-B",
     "pvt_v2_b2": "PVTv2-B2",
