@@ -106,6 +106,20 @@ def test_a_departure_that_the_chapter_never_declared_is_refused(chapter):
         xb.Chapter("mine", {"book": {}}, {}).claim("1", BACKWARDS)
 
 
+@pytest.mark.parametrize(
+    ("written", "typed", "message"),
+    [
+        (",exact,", ",Exact,", "Did you mean 'exact'"),
+        (",ours,", ",own,", "source in"),
+        ("\n3,", "\n2,", "twice"),
+    ],
+)
+def test_a_mistyped_file_of_claims_is_refused(chapter, tmp_path, written, typed, message):
+    (tmp_path / "data/published/mine_claims.csv").write_text(CLAIMS.replace(written, typed))
+    with pytest.raises(xb.XaibookError, match=message):
+        chapter.claim("1", BACKWARDS)
+
+
 def test_exact_results_print_as_such_and_need_no_baseline(chapter):
     count = judged(chapter, "4", Estimate(3.004, 3.004, 3.004, 1))
     assert (count.reading, count.basis, count.verdict) == ("3.004", "exact", "contradicted")

@@ -27,6 +27,7 @@ _OPTIONAL = {
     "touched_by": "*",
     "note": "",
 }
+_CHOICES = {"source": SOURCES, "form": ["exact", "count", "identity"], "headline": ["yes"]}
 
 
 class Baseline(NamedTuple):
@@ -69,8 +70,11 @@ def read_claims(chapter: str) -> dict[str, Any]:
     claims = claims.astype(dict.fromkeys(_OPTIONAL, object))
     for column, default in _OPTIONAL.items():
         claims[column] = claims[column].where(claims[column].notna(), default)
-    if strange := set(claims["source"]) - set(SOURCES):
-        raise unknown(f"source in {chapter}_claims.csv", min(strange), SOURCES)
+    for column, choices in _CHOICES.items():
+        if strange := set(map(str, claims[column])) - {_OPTIONAL[column], *choices}:
+            raise unknown(f"{column} in {chapter}_claims.csv", min(strange), choices)
+    if len(repeated := claims.loc[claims["id"].duplicated(), "id"]):
+        raise InputError(f"{chapter}_claims.csv has claim {repeated.iloc[0]} twice. Give each its own id.")
     return {claim.id: claim for claim in claims.itertuples()}
 
 
@@ -95,7 +99,9 @@ def judge(
     require_all(paper, claims, evidence)
     listed = list(map(Departure, departures))
     return as_ledger(
-        ledger_row(paper, claim, Evidence(evidence[name]), [] if name in unaltered else listed)
+        ledger_row(
+            paper, claim._replace(note=""), Evidence(evidence[name]), [] if name in unaltered else listed
+        )
         for name, claim in claims.items()
     )
 
