@@ -145,7 +145,7 @@ def ledger_row(
         + [_part(name, each, "", criterion, False) for name, each in evidence.beside.items() if each.n],
     }
     if isinstance(evidence.found, str):
-        reason = f"{evidence.found} {claim.note}".strip()
+        reason = f"{claim.note} {evidence.found}".strip()  # a command comes last
         return row | {"baseline": "", "outcome": "not run", "verdict": "not run", "reason": reason}
     if isinstance(evidence.found, Estimate):
         name, found = "", evidence.found

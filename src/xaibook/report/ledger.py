@@ -135,7 +135,7 @@ def _row(row: Any) -> str:
         f'<div class="xb-detail">{quantity}{parts * (not many)}'
         f"<details{' open' * (not row.n and not row.evidence)}>"
         f"<summary>{'Why, and every part' if many else 'Why'}</summary>"
-        f"{parts * many}{escape(' '.join(filter(None, why)))}</details></div>",
+        f"{parts * many}{'<br>'.join(map(escape, filter(None, why)))}</details></div>",
         "–" if pd.isna(row.published) else as_published(row.published),
         f'<span class="xb-number xb-deciding">{measured}</span><br>'
         f"<small>{escape(row.basis or f'n = {row.n}')}</small>"
