@@ -5,6 +5,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,8 @@ from xaibook.report.tables import table
 
 _FILE = "costs.json"
 # Recorded chapters that are short enough to run again, which ties the recordings' times to the timing.
-_ANCHORS = ("primer",)
+# One gains from more threads, and the other, with its small networks, hardly does.
+_ANCHORS = ("primer", "metrics")
 
 
 class Cost(NamedTuple):
@@ -88,7 +90,9 @@ def _measured(chapter: str, profile: str) -> dict[str, float]:
         command = [sys.executable, "-m", "xaibook", "run", chapter, "--profile", profile, "--device", "cpu"]
         environment = os.environ | {"XAIBOOK_CACHE": str(Path(folder) / "cache")}
         started, peak = time.perf_counter(), 0
-        run = psutil.Popen(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL)
+        run = psutil.Popen(
+            command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
         while run.poll() is None:
             try:
                 peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children(recursive=True)]))
@@ -100,14 +104,18 @@ def _measured(chapter: str, profile: str) -> dict[str, float]:
     return {"seconds": round(time.perf_counter() - started, 1), "gigabytes": round(peak / 1e9, 2)}
 
 
+def _per_recorded_second(found: dict[str, Any]) -> float:
+    spent = {name: found["book"][name]["seconds"] - found["quick"][name]["seconds"] for name in _ANCHORS}
+    return statistics.geometric_mean(spent[name] / _recorded_seconds(chapters()[name]) for name in _ANCHORS)
+
+
 def main() -> None:
     from xaibook.models.devices import choose_device, hardware
 
     found: dict[str, Any] = {"hardware": hardware(choose_device("cpu")), "pass_seconds": pass_seconds("cpu")}
     found["quick"] = {name: _measured(name, "quick") for name in chapters()}
     found["book"] = {name: _measured(name, "book") for name in _ANCHORS}
-    spent = sum(found["book"][name]["seconds"] - found["quick"][name]["seconds"] for name in _ANCHORS)
-    found["per_recorded_second"] = spent / sum(_recorded_seconds(chapters()[name]) for name in _ANCHORS)
+    found["per_recorded_second"] = _per_recorded_second(found)
     (paths.results_dir() / _FILE).write_text(json.dumps(found, indent=2) + "\n", "utf-8")
 
 
