@@ -73,6 +73,10 @@ class Chapter:
         earlier = Earlier(paper_recordings(self._name)) if self.mode == "extend" else None
         return LiveRun(chosen.device, chosen.batch_size, chosen.scheduler, earlier)
 
+    @cached_property
+    def _claims(self) -> dict[str, Any]:
+        return claims.read_claims(self._name)
+
     def needs(
         self,
         *,
@@ -209,12 +213,12 @@ class Chapter:
             baseline: A published figure for a rival or control, with ours under the same protocol.
             seeds: How many training seeds the intervals count.
         """
-        listed = claims.read_claims(self._name)
-        if name not in listed:
-            raise unknown("claim", name, listed)
+        if name not in self._claims:
+            raise unknown("claim", name, self._claims)
+        stated = self._claims[name]
         evidence = claims.Evidence(found, beside or {}, baseline, seeds)
-        departures = claims.touching(listed[name], self._departures)
-        self._judged[name] = claims.ledger_row(self._name, listed[name], evidence, departures)
+        departures = claims.touching(stated, self._departures)
+        self._judged[name] = claims.ledger_row(self._name, stated, evidence, departures)
         self._unshown.append(name)
 
     def verdicts(self) -> Shown:
@@ -237,10 +241,10 @@ class Chapter:
             The ledger, which is empty at `quick` and in a chapter that has no claims.
         """
         chosen = self._chosen
-        listed = claims.read_claims(self._name) if self._judged else {}
         if evidence is not None:
             ledger = claims.judge(self._name, evidence, departures, unaltered)
         else:
+            listed = self._claims if self._judged else {}
             claims.require_all(self._name, listed, self._judged)
             ledger = claims.as_ledger(self._judged[name] for name in listed)
         if chosen.profile == "quick":

@@ -52,11 +52,12 @@ def pass_seconds(device: str) -> float:
 
 def estimate(notebook: Notebook, parameters: Parameters, speed: float) -> Cost | None:
     """From an empty cache, on a machine whose `pass_seconds` is `speed`. None if it was never measured."""
-    stored = json.loads((paths.results_dir() / _FILE).read_bytes())
+    stored = _stored()
     if (quick := stored["quick"].get(notebook.name)) is None:
         return None
     needs = notebook.needs(parameters)
-    base = notebook.needs(notebook.resolve({"profile": "quick" if parameters.profile == "quick" else "book"}))
+    measured = "quick" if parameters.profile == "quick" else "book"
+    base = notebook.needs(notebook.resolve({"profile": measured, "mode": "compute"}))
     slower = speed / stored["pass_seconds"]
     # Starting up and drawing gain little from more cores or a GPU.
     seconds = quick["seconds"] * max(slower, 0.7)
@@ -70,11 +71,15 @@ def estimate(notebook: Notebook, parameters: Parameters, speed: float) -> Cost |
 
 
 def costs_html() -> str:
-    stored = json.loads((paths.results_dir() / _FILE).read_bytes())
+    stored = _stored()
     rows = [
         [name, f"{each['seconds']:.0f}", f"{each['gigabytes']:.1f}"] for name, each in stored["quick"].items()
     ]
     return table(rows, ["Chapter", "Seconds", "Gigabytes"], f"On {stored['hardware']}.")._repr_html_()
+
+
+def _stored() -> dict[str, Any]:
+    return dict(json.loads((paths.results_dir() / _FILE).read_bytes()))
 
 
 def _recorded_seconds(notebook: Notebook) -> float:

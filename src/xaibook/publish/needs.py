@@ -36,7 +36,7 @@ class Needs:
 
     def for_run(self, parameters: Parameters) -> "Needs":
         if parameters.mode == "replay":
-            return Needs(example_weights=self.example_weights, work=self.work)
+            return Needs(example_weights=self.example_weights)
         return replace(self, extras=[*self.extras, *["cluster"] * bool(parameters.scheduler)])
 
     def items(self) -> Iterator[Item]:
