@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from xaibook.concepts.dictionary import Dictionary
-from xaibook.concepts.traces import Fact
-from xaibook.models.bcos import BcosConv, BcosNetwork, Gain
+from xaibook.papers.fact.autoencoder import Dictionary
+from xaibook.papers.fact.bcos import BcosConv, BcosNetwork, Gain
+from xaibook.papers.fact.traces import Fact
 
 
 def small_bcos():

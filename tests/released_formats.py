@@ -13,10 +13,10 @@ from torch import nn
 import xaibook as xb
 from xaibook import paths
 from xaibook.datasets.wm811k_pickle import converted
-from xaibook.experiments.recording import Recording
-from xaibook.experiments.studies import Outcome, Study, perform
+from xaibook.experiments.studies import Outcome, Study, run_cached
 from xaibook.models.model import Model
-from xaibook.models.snapshots import Snapshots
+from xaibook.store.recording import Recording
+from xaibook.store.snapshots import Snapshots
 
 FOLDER = Path(__file__).with_name("released")
 PICKLE = Path(__file__).parent / "datasets/pickles/python3-pandas1.5.pkl"
@@ -73,6 +73,6 @@ if __name__ == "__main__":
     audit(model()).to_json(paths.cache_dir() / "audit.json", orient="records", double_precision=15)
     audit_report(model())
     Snapshots("released", 0).save(7, STATE)
-    perform(Constant(), torch.device("cpu"))
+    run_cached(Constant(), torch.device("cpu"))
     converted(PICKLE)
     Recording({}, {"rows": TABLE}, [{"id": "1a"}], {"a.bin": b"\0"}).write(paths.cache_dir() / "recording-v1")

@@ -9,15 +9,13 @@ from helpers import ROOT, run
 
 from xaibook import paths
 from xaibook.errors import XaibookError
-from xaibook.experiments.recording import read_recording, recorded_chapters
 from xaibook.experiments.verify import verify
 from xaibook.publish import site
 from xaibook.publish.notebooks import chapters
+from xaibook.store.recording import read_recording, recorded_chapters
 
 
-@pytest.mark.parametrize(
-    "module", ["xaibook", "xaibook.cli", "xaibook.report", "xaibook.experiments.recording"]
-)
+@pytest.mark.parametrize("module", ["xaibook", "xaibook.cli", "xaibook.report", "xaibook.store.recording"])
 def test_light_modules_import_no_torch(module):
     subprocess.run(
         [sys.executable, "-c", f"import sys, {module}; assert 'torch' not in sys.modules"], check=True

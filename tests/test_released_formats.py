@@ -9,12 +9,12 @@ import released_formats as released
 import torch
 
 from xaibook.datasets import wm811k_pickle
-from xaibook.experiments.recording import read_recording
-from xaibook.experiments.row_files import read_v1
-from xaibook.experiments.studies import perform
+from xaibook.experiments.studies import run_cached
 from xaibook.experiments.worker import Worker
-from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import fingerprint
+from xaibook.store.recording import read_recording
+from xaibook.store.row_files import read_v1
+from xaibook.store.snapshots import Snapshots
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def test_training_v1():
 
 def test_studies_v1(monkeypatch):
     monkeypatch.setattr(released.Constant, "run", Mock(side_effect=AssertionError("the study ran again")))
-    found = perform(released.Constant(), torch.device("cpu"))
+    found = run_cached(released.Constant(), torch.device("cpu"))
     pd.testing.assert_frame_equal(found.tables["rows"], released.TABLE)
     assert (found.facts["answer"], found.weights) == (42, b"weights")
 

@@ -1,21 +1,24 @@
 """Explain vision models, and test the explanations against controls."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from xaibook.moved import MovedModules
+
 if TYPE_CHECKING:
-    from xaibook.concepts.traces import Fact
     from xaibook.datasets.catalog import load_dataset
     from xaibook.datasets.sample import Sample
     from xaibook.errors import XaibookError
-    from xaibook.experiments.grid import audit
+    from xaibook.experiments.audit import audit
     from xaibook.experiments.shapley import train_shapley
     from xaibook.explainers.explain import explain
-    from xaibook.metrics.consistency import concept_consistency
     from xaibook.metrics.score import score
-    from xaibook.models.concept_model import ConceptModel
     from xaibook.models.loading import load_model
     from xaibook.own.run import audit_report
+    from xaibook.papers.ascent.model import ConceptModel
+    from xaibook.papers.fact.consistency import concept_consistency
+    from xaibook.papers.fact.traces import Fact
     from xaibook.publish.chapter import Chapter
 
 __all__ = [
@@ -37,19 +40,20 @@ __all__ = [
 # Imported on first use: torch takes seconds to load, and the command line rarely needs it.
 _HOMES = {
     "Chapter": "publish.chapter",
-    "ConceptModel": "models.concept_model",
-    "Fact": "concepts.traces",
+    "ConceptModel": "papers.ascent.model",
+    "Fact": "papers.fact.traces",
     "Sample": "datasets.sample",
     "XaibookError": "errors",
-    "audit": "experiments.grid",
+    "audit": "experiments.audit",
     "audit_report": "own.run",
-    "concept_consistency": "metrics.consistency",
+    "concept_consistency": "papers.fact.consistency",
     "explain": "explainers.explain",
     "load_dataset": "datasets.catalog",
     "load_model": "models.loading",
     "score": "metrics.score",
     "train_shapley": "experiments.shapley",
 }
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -154,9 +154,9 @@ def run(
 def claims(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Print the ledger of claims."""
     from xaibook import paths
-    from xaibook.experiments.recording import read_ledger, recorded_chapters
     from xaibook.report.claims import as_ledger, as_records
     from xaibook.report.ledger import ledger_text
+    from xaibook.store.recording import read_ledger, recorded_chapters
 
     ledger = as_ledger(row for name in recorded_chapters() for row in read_ledger(paths.results_dir() / name))
     print(json.dumps(as_records(ledger), indent=2) if as_json else ledger_text(ledger))
@@ -173,8 +173,8 @@ def verify(
     """Recompute a random sample of the recorded rows, and compare."""
     from xaibook import paths
     from xaibook.errors import unknown
-    from xaibook.experiments import recording
     from xaibook.publish.notebooks import chapters
+    from xaibook.store import recording
 
     if chapter in chapters() and chapters()[chapter].is_live():
         print(

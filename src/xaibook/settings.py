@@ -15,9 +15,9 @@ Seed = NewType("Seed", int)  # unlike a count, it may be 0
 ZeroOrMore = Seed
 
 
-def resolve(package: str, path: str) -> Callable[..., Any]:
+def import_function(package: str, path: str) -> Callable[..., Any]:
     """Import "module.function" from one of our packages. Catalogues name code this way to stay torch-free."""
-    module, function = path.split(".")
+    module, function = path.rsplit(".", 1)
     return getattr(import_module(f"xaibook.{package}.{module}"), function)
 
 

@@ -14,7 +14,7 @@ from xaibook.datasets import imagenet, reading, resized
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset, shuffled
 from xaibook.models import classifying
-from xaibook.models.snapshots import Snapshots
+from xaibook.store.snapshots import Snapshots
 
 BOX = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>4</xmax><ymax>4</ymax></bndbox>"
 

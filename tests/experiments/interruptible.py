@@ -14,7 +14,7 @@ from helpers import samples, small_vit
 
 import xaibook as xb
 from xaibook.experiments import collector
-from xaibook.models.snapshots import Snapshots
+from xaibook.store.snapshots import Snapshots
 
 task, output = sys.argv[1], Path(sys.argv[3])
 Path(sys.argv[2]).write_text("")

@@ -166,7 +166,7 @@ def test_a_changed_default_needs_a_new_version():
     found, removal = {}, {"fill": "mean", "unit": "pixel", "transform": "signed"}
     for package, catalog in (("explainers", METHODS), ("metrics", METRICS)):
         for name, entry in catalog.items():
-            if declared := settings.declared(settings.resolve(package, entry.function)):
+            if declared := settings.declared(settings.import_function(package, entry.function)):
                 found[name, entry.version] = {key: each.default for key, each in declared.items()}
     assert found == {
         ("input_x_gradient", 1): {"baseline": "black"},

@@ -17,8 +17,8 @@ from distributed import Client, LocalCluster
 from helpers import run, samples, small_vit
 
 import xaibook as xb
-from xaibook.experiments.cache import RowCache
-from xaibook.experiments.recording import read_recording
+from xaibook.store.recording import read_recording
+from xaibook.store.row_cache import RowCache
 
 pytestmark = pytest.mark.slow
 

@@ -12,12 +12,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import xaibook as xb
-from xaibook.experiments.earlier import Earlier, lineage
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.recording import Recording, read_recording
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.verify import verify
 from xaibook.explainers.catalog import METHODS
+from xaibook.store.earlier import Earlier, lineage
+from xaibook.store.recording import Recording, read_recording
 
 
 def write_photos(tmp_path, noise=0):

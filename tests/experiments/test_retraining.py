@@ -11,8 +11,8 @@ from statsmodels.stats.proportion import proportion_confint
 import xaibook as xb
 from xaibook import paths
 from xaibook.experiments.checks import Checks
-from xaibook.experiments.recording import read_recording
 from xaibook.experiments.retraining import compare, retrain
+from xaibook.store.recording import read_recording
 
 
 def hits(right, count=1000):

@@ -10,14 +10,14 @@ from study_helpers import AT, STUDIES, TRIAL, assert_same, outcomes
 
 from xaibook import paths
 from xaibook.experiments import training
-from xaibook.experiments.bcos_study import BcosStudy
-from xaibook.experiments.consistency_study import EncoderStudy
-from xaibook.experiments.dictionary_study import DictionaryStudy
-from xaibook.experiments.metric_study import MetricStudy
-from xaibook.experiments.recording import read_recording, recorded_chapters
-from xaibook.experiments.studies import make_study, perform, recorded_outcomes
+from xaibook.experiments.studies import make_study, recorded_outcomes, run_cached
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
+from xaibook.papers.fact.bcos_study import BcosStudy
+from xaibook.papers.fact.consistency_study import EncoderStudy
+from xaibook.papers.fact.dictionary_study import DictionaryStudy
+from xaibook.papers.metric_trial.study import MetricStudy
+from xaibook.store.recording import read_recording, recorded_chapters
 
 CPU = torch.device("cpu")
 ALL = STUDIES | {
@@ -93,7 +93,7 @@ def test_a_map_that_quantus_refuses_is_no_failure(monkeypatch):
         "metric_trial",
         TRIAL | {"maps": [["mask", {}]], "metrics": [["mprt", {"abs": False, "normalise": False}]], "n": 1},
     )
-    assert set(perform(study, CPU).tables["scores"]["status"]) == {"not_applicable"}
+    assert set(run_cached(study, CPU).tables["scores"]["status"]) == {"not_applicable"}
 
 
 def test_a_released_entry_is_found_and_a_damaged_one_stays_until_its_successor_is_complete(monkeypatch):
@@ -111,7 +111,7 @@ def test_a_released_entry_is_found_and_a_damaged_one_stays_until_its_successor_i
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space left"):
-        patch.setattr("xaibook.experiments.recording._write_json", full)
+        patch.setattr("xaibook.store.recording._write_json", full)
         assert outcomes("trial")[0].facts["correct"] == first.facts["correct"]
     assert file.read_text() == altered
 

@@ -10,9 +10,9 @@ from study_helpers import BACKBONE, STUDIES, assert_same, outcomes
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from xaibook.experiments import metric_study
-from xaibook.experiments.dictionary_study import from_cache
-from xaibook.experiments.studies import make_study, perform
+from xaibook.experiments.studies import make_study, run_cached
+from xaibook.papers.fact.dictionary_study import from_cache
+from xaibook.papers.metric_trial import study as metric_study
 
 CPU = torch.device("cpu")
 
@@ -41,7 +41,7 @@ class NoDoubles(Operators):
 def test_facts_sums_close_where_tf32_is_the_default():
     study = STUDIES["dictionary"]
     with Tf32():
-        outcome = perform(study, CPU)
+        outcome = run_cached(study, CPU)
         fresh = study.recheck(from_cache(CPU), 12, random.Random(0), CPU)
         unguarded = type(study).recheck.__wrapped__(study, from_cache(CPU), 12, random.Random(0), CPU)
     for tables in (outcome.tables, fresh):
@@ -79,6 +79,6 @@ def test_the_metrics_trial_runs_on_the_device_that_it_records(monkeypatch):
 
     monkeypatch.setattr(metric_study, "compute", noted)
     with NoDoubles(), Constructors():
-        found = perform(STUDIES["trial"], PRETEND)
+        found = run_cached(STUDIES["trial"], PRETEND)
     assert machines == {found.facts["hardware"]} == {PRETEND.type}
     assert_same([found], [expected])

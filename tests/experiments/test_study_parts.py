@@ -11,13 +11,14 @@ from helpers import ROOT, random_images, run
 from study_helpers import BACKBONE, STUDIES, assert_same, outcomes
 
 from xaibook import paths
-from xaibook.concepts import dictionary
-from xaibook.concepts.traces import Fact
 from xaibook.experiments import parts, studies
-from xaibook.experiments.concept_tracing import top_pixels
-from xaibook.models import bcosify, fitting
-from xaibook.models.snapshots import Snapshots
+from xaibook.models import fitting
+from xaibook.papers.fact import autoencoder as dictionary
+from xaibook.papers.fact import bcosify
+from xaibook.papers.fact.concept_tracing import top_pixels
+from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import global_seed
+from xaibook.store.snapshots import Snapshots
 
 
 @pytest.fixture

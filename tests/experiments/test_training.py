@@ -11,11 +11,11 @@ import xaibook as xb
 from xaibook import settings
 from xaibook.experiments import training
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.recording import Recording, read_recording
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.training import NETWORKS, make_training, train
 from xaibook.experiments.verify import verify
 from xaibook.models.classifying import predict, train_classifier
+from xaibook.store.recording import Recording, read_recording
 
 DATA = "simulated_wafers", {"per_class": 20, "size": 32}
 NETWORK = "densenet", {"growth": 4, "depths": [1, 1, 1, 1]}

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 
 import xaibook as xb
 from xaibook.explainers.relevance import RelevanceRules
-from xaibook.models.families import Family, small
+from xaibook.papers.transfer.families import FamilyName, small
 
 IMAGES = random_images(2, 64).double()
-every_family = pytest.mark.parametrize("family", get_args(Family))
+every_family = pytest.mark.parametrize("family", get_args(FamilyName))
 both_variants = pytest.mark.parametrize("variant", ["attn", "cp"])
 
 

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import xaibook as xb
 from xaibook.explainers import chefer
-from xaibook.models.heads import read_heads
-from xaibook.models.model import Model, borrowed
+from xaibook.models.attention import read_heads
+from xaibook.models.model import Model, frozen_eval
 
 IMAGES, TARGET = random_images(2).double(), 3
 
@@ -43,7 +43,7 @@ def written_out(vit, detach):
 
 
 def heads_of(network, detach=True):
-    with borrowed(model := Model(network)):
+    with frozen_eval(model := Model(network)):
         return read_heads(model, IMAGES, lambda logits: logits[:, TARGET].sum(), detach)
 
 

@@ -9,9 +9,9 @@ from torch.testing import assert_close
 import xaibook as xb
 from xaibook.explainers.catalog import METHODS
 from xaibook.explainers.method import as_method
-from xaibook.models.engine import tuned
-from xaibook.models.heads import read_heads
-from xaibook.models.model import borrowed
+from xaibook.models.attention import read_heads
+from xaibook.models.engine import fused
+from xaibook.models.model import frozen_eval
 
 
 def with_statistics(network):
@@ -27,8 +27,8 @@ def with_statistics(network):
 
 def tune(network, side=16):
     model = xb.load_model(network)
-    with borrowed(model):
-        return model, tuned(model, random_images(1, side))
+    with frozen_eval(model):
+        return model, fused(model, random_images(1, side))
 
 
 def norms(model):
@@ -181,7 +181,7 @@ def test_only_grad_cam_pp_has_another_version_and_only_in_bf16(method):
 
 def test_heads_stay_on_the_models_device_and_in_single_precision():
     model = xb.load_model(small_vit()).to("meta")  # which cannot be copied to the CPU
-    with borrowed(model):
+    with frozen_eval(model):
         every = read_heads(model, random_images().to("meta"), torch.sum, detach=True)
     found = {
         (values.device.type, values.dtype) for heads in every for values in (heads.scores, heads.gradients)

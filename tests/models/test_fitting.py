@@ -10,8 +10,8 @@ import xaibook as xb
 from xaibook.datasets.sample import Dataset
 from xaibook.models import fitting
 from xaibook.models.classifying import augmented, train_classifier
-from xaibook.models.fitting import Course, fit
-from xaibook.models.snapshots import Snapshots
+from xaibook.models.fitting import TrainConfig, fit
+from xaibook.store.snapshots import Snapshots
 
 
 def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience=None, epochs=4, enough=None):
@@ -31,7 +31,7 @@ def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience
         score = scores.pop(0) if scores else -abs(weight - 3)
         return {"score": score, "loss": -score, "weight": weight}
 
-    course = Course(epochs, 25, 0.1, 0.0, schedule, "score", patience, enough)
+    course = TrainConfig(epochs, 25, 0.1, 0.0, schedule, "score", patience, enough)
     history = fit(network, course, loss, validate, Snapshots(key), seed=1, label="", progress=False)
     return network, history, steps
 
@@ -62,7 +62,7 @@ def test_it_stops_at_the_first_score_that_is_enough():
 
 
 def test_a_diverged_run_says_so_and_progress_shows(capsys):
-    network, course = nn.Linear(1, 1), Course(1, 10, 0.1, 0.0, "one_cycle", "score", None)
+    network, course = nn.Linear(1, 1), TrainConfig(1, 10, 0.1, 0.0, "one_cycle", "score", None)
     with pytest.raises(xb.XaibookError, match="diverged at step 3"):
         fit(
             network,

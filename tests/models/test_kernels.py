@@ -12,9 +12,9 @@ from torch.testing import assert_close
 import xaibook as xb
 from xaibook.explainers.relevance import RelevanceRules
 from xaibook.models import engine, kernels, packed
-from xaibook.models.bcos import BcosConv, BcosLinear
 from xaibook.models.kernels import fast_kernels, onednn_wins
-from xaibook.models.model import borrowed
+from xaibook.models.model import frozen_eval
+from xaibook.papers.fact.bcos import BcosConv, BcosLinear
 
 needs_onednn = pytest.mark.skipif(
     not all(kernels._gain(kind, torch.float32, 1) for kind in kernels._TRIALS), reason="no oneDNN operators"
@@ -52,7 +52,7 @@ def output_and_gradient(network, inputs):
 
 def engine_of(network, precision="fp32"):
     model = xb.load_model(network)
-    with borrowed(model):
+    with frozen_eval(model):
         return engine.make_engine(model, random_images(1), precision)
 
 

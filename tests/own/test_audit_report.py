@@ -18,9 +18,9 @@ from torch import nn
 
 import xaibook as xb
 from xaibook.datasets.images import image_tensor
-from xaibook.experiments.table import COLUMNS
 from xaibook.own import run as own
-from xaibook.report.spreadsheet import as_text
+from xaibook.own.spreadsheet import as_literal
+from xaibook.store.table import COLUMNS
 
 NET = '''
 import torch
@@ -158,8 +158,8 @@ def test_names_stay_text(tmp_path):
 
 @given(st.text("=+-@; \t\r'a\"", max_size=6))
 def test_escaping_only_adds_apostrophes_and_leaves_no_formula(cell):
-    assert as_text(cell).replace("'", "") == cell.replace("'", "")
-    assert not any(part.strip().startswith(tuple("=+-@")) for part in as_text(cell).split(";"))
+    assert as_literal(cell).replace("'", "") == cell.replace("'", "")
+    assert not any(part.strip().startswith(tuple("=+-@")) for part in as_literal(cell).split(";"))
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])

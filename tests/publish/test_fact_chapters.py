@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from xaibook.experiments.dictionary_study import from_cache
 from xaibook.experiments.studies import make_study
+from xaibook.papers.fact.dictionary_study import from_cache
 from xaibook.publish.notebooks import chapters
 
 PAPER = chapters()["fact"].resolve({"profile": "paper"}).values

@@ -7,10 +7,10 @@ from helpers import PROFILES, ROOT, run, small_notebook, small_vit
 
 import xaibook as xb
 from xaibook import paths
-from xaibook.experiments.recording import read_recording
 from xaibook.publish.notebooks import chapters
 from xaibook.publish.parameters import HOW_TO_RUN, resolve
 from xaibook.publish.running import run_chapter
+from xaibook.store.recording import read_recording
 
 
 def test_text_becomes_the_parameters_own_type():

@@ -9,11 +9,10 @@ from helpers import run, small_notebook
 
 import xaibook as xb
 from xaibook import paths
-from xaibook.experiments.recording import read_ledger
-from xaibook.models import weights
-from xaibook.publish import costs, site
+from xaibook.publish import costs, site, weights
 from xaibook.publish.needs import Needs
 from xaibook.publish.notebooks import chapters
+from xaibook.store.recording import read_ledger
 
 
 @pytest.fixture

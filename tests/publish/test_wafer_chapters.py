@@ -8,10 +8,10 @@ from pytorch_grad_cam import GradCAM
 
 import xaibook as xb
 from xaibook import paths, report
-from xaibook.experiments.recording import read_recording
 from xaibook.experiments.training import make_training, recorded_classifiers
-from xaibook.models import networks
+from xaibook.papers.wafer import networks
 from xaibook.publish.notebooks import chapters
+from xaibook.store.recording import read_recording
 
 FEW = "simulated_wafers", {"per_class": 7}
 
@@ -59,7 +59,7 @@ def test_one_step_of_the_paper_profile_at_random_weights(tmp_path, monkeypatch):
             pixels = np.random.default_rng(number).integers(0, 2, (8, 8), np.uint8) * 255
             Image.fromarray(pixels).save(place / f"{number}{'_mask' * ('truth' in folder)}.png")
     monkeypatch.setattr(networks, "load_model", lambda name: xb.load_model(name, pretrained=False))
-    monkeypatch.setattr("xaibook.models.snapshots.Snapshots.save", lambda *_: None)  # gigabytes, at this size
+    monkeypatch.setattr("xaibook.store.snapshots.Snapshots.save", lambda *_: None)  # gigabytes, at this size
     cells = run_training_cells("wafer", OneStep, profile="paper", seeds=[42], split="per_seed")
     assert cells["primary"]["Swin"].name == "Swin (seed 7)"
     for family, (method, settings) in cells["NATIVE"].items():

@@ -12,7 +12,7 @@ from statsmodels.stats.multitest import multipletests
 
 import xaibook as xb
 from xaibook import report
-from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, as_table
+from xaibook.store.table import COLUMNS, CURVE_COLUMNS, as_table
 
 
 def cells(shown):

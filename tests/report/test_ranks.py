@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from xaibook import report
-from xaibook.report.ranks import _groups, critical_difference
+from xaibook.report.rank_diagram import _groups
+from xaibook.report.ranks import critical_difference
 from xaibook.report.statistics import median_interval
 
 METHODS = ["saliency", "grad_cam", "rise", "lime", "random"]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from xaibook import report
-from xaibook.experiments.table import as_table
+from xaibook.store.table import as_table
 
 
 def table_of(model="resnet50", **methods):

@@ -19,11 +19,11 @@ from xaibook.bench.passes import passes, threads
 from xaibook.bench.peers import Inputs, Results
 from xaibook.bench.scaling import help_seconds, scaling
 from xaibook.datasets.catalog import load_dataset
-from xaibook.experiments import provenance
 from xaibook.models.anatomy import cam_readout
 from xaibook.models.devices import fast_in_bf16, hardware, synchronise
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
+from xaibook.store import provenance
 
 FORMAT_VERSION = 1
 BATCH_SIZES = (1, 2, 4, 8, 16)
@@ -184,7 +184,7 @@ def _deletion(name: str, inputs: Inputs, maps: Results, size: int) -> Summary:
 def _beside_loaded(
     name: str, model: Model, image: Tensor, inputs: Inputs
 ) -> tuple[list[Summary], list[dict[str, Any]]]:
-    """Our tuned copy beside the model as loaded: a deletion curve on one thread, and single passes."""
+    """Our fused copy beside the model as loaded: a deletion curve on one thread, and single passes."""
     _say("single passes")
     if image.device.type != "cpu":
         return [], passes(name, model, image, [torch.get_num_threads()])

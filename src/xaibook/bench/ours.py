@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xaibook.bench.peers import Inputs, Results
 from xaibook.datasets.sample import Sample
-from xaibook.experiments.grid import audit
+from xaibook.experiments.audit import audit
 from xaibook.metrics.score import score
 from xaibook.models.engine import Precision
 

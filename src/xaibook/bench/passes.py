@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from xaibook.models.devices import fast_in_bf16, synchronise
 from xaibook.models.engine import Precision, make_engine
 from xaibook.models.kernels import FastKernels
-from xaibook.models.model import Model, borrowed
+from xaibook.models.model import Model, frozen_eval
 from xaibook.models.packed import USUAL_BATCH
 
 REPEATS = 2
@@ -33,7 +33,7 @@ def passes(name: str, model: Model, image: Tensor, thread_counts: Sequence[int])
         A row for each number of threads, precision and pass, with the seconds and operations for one image.
     """
     rows = []
-    with borrowed(model):
+    with frozen_eval(model):
         flops = {work: _flops(partial(work, model, image[None])) for work in (forward, gradient)}
         for count in thread_counts:
             with threads(count):

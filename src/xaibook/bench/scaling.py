@@ -13,7 +13,7 @@ from typing import Any
 from torchvision.transforms.functional import to_pil_image
 
 from xaibook.datasets.catalog import load_dataset
-from xaibook.experiments.grid import audit
+from xaibook.experiments.audit import audit
 from xaibook.models.loading import load_model
 
 

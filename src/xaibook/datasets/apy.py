@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from xaibook.datasets.concepts import HELD_OUT, Vocabulary, damaged, first_holding, flag, read_rows
+from xaibook.datasets.concepts import HELD_OUT, Vocabulary, first_holding, flag, read_fields, unreadable
 from xaibook.datasets.images import files_by_stem, image_tensor, open_image
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.datasets.splits import Split
@@ -21,7 +21,7 @@ def load(root: Path, *, size: int = 224, split: Split = "all") -> Dataset:
         return Dataset.empty("apy")
     objects, part_of = {}, {}
     for part in ("train", "test"):
-        rows = read_rows(folder / f"apascal_{part}.txt", [str, str, *[int] * 4, *[flag] * ATTRIBUTES])
+        rows = read_fields(folder / f"apascal_{part}.txt", [str, str, *[int] * 4, *[flag] * ATTRIBUTES])
         # By photo, so that no photo has objects on both sides.
         held = set(shuffled({row[0] for row in rows})[::HELD_OUT]) if part == "train" else set()
         for line, (file, title, left, top, right, bottom, *present) in enumerate(rows, 1):
@@ -38,7 +38,7 @@ def load(root: Path, *, size: int = 224, split: Split = "all") -> Dataset:
         photo = open_image(photos[stem])
         box = max(left - 1, 0), max(top - 1, 0), min(right, photo.width), min(bottom, photo.height)
         if box[0] >= box[2] or box[1] >= box[3]:
-            raise damaged(photos[stem], f"the box of object {name} lies outside it")
+            raise unreadable(photos[stem], f"the box of object {name} lies outside it")
         return Sample(name, image_tensor(photo.crop(box), size), labels[name], concepts=torch.tensor(present))
 
     ids = [name for name in labels if split in (part_of[name], "all")]
@@ -51,5 +51,5 @@ def _vocabulary(folder: Path) -> Vocabulary:
         return Vocabulary.all_global(f"attribute {number}" for number in range(1, ATTRIBUTES + 1))
     lines = path.read_text("utf-8-sig", errors="replace").splitlines()
     if len(names := [line.strip() for line in lines if line.strip()]) != ATTRIBUTES:
-        raise damaged(path, f"it has {len(names)} names, not {ATTRIBUTES}")
+        raise unreadable(path, f"it has {len(names)} names, not {ATTRIBUTES}")
     return Vocabulary.all_global(names)

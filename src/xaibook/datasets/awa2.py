@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from xaibook.datasets.concepts import Vocabulary, damaged, first_holding, flag, read_rows
+from xaibook.datasets.concepts import Vocabulary, first_holding, flag, read_fields, unreadable
 from xaibook.datasets.images import files_by_stem, image_tensor, open_image
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.datasets.splits import Split, stratified
@@ -17,15 +17,15 @@ def load(root: Path, *, size: int = 224, split: Split = "all") -> Dataset:
     if not (photos := files_by_stem(folder, ["JPEGImages"])):
         return Dataset.empty("awa2")
     classes, names = (
-        [name for _, name in read_rows(folder / f"{file}.txt", [int, str])]
+        [name for _, name in read_fields(folder / f"{file}.txt", [int, str])]
         for file in ("classes", "predicates")
     )
     matrix = folder / "predicate-matrix-binary.txt"
-    present = torch.tensor(read_rows(matrix, [flag] * len(names)))
+    present = torch.tensor(read_fields(matrix, [flag] * len(names)))
     if len(present) != len(classes):
-        raise damaged(matrix, f"it has {len(present)} rows for {len(classes)} classes")
+        raise unreadable(matrix, f"it has {len(present)} rows for {len(classes)} classes")
     if strange := sorted({path.parent.name for path in photos.values()} - set(classes)):
-        raise damaged(folder / "classes.txt", f"it lacks the class of the folder {strange[0]}")
+        raise unreadable(folder / "classes.txt", f"it lacks the class of the folder {strange[0]}")
     labels = {name: classes.index(photos[name].parent.name) for name in shuffled(photos)}
 
     def read(name: str) -> Sample:

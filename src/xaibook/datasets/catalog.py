@@ -27,7 +27,7 @@ class Source:
     by_hand: str = ""  # how to obtain data that needs an account, or whose download has failed
 
     def function(self) -> Any:
-        return settings.resolve("datasets", self.loader)
+        return settings.import_function("datasets", self.loader)
 
 
 DATASETS = {
@@ -178,7 +178,7 @@ def load_dataset(
         loader, folder = "folder.load", Path(name).expanduser()
     else:
         raise InputError(f"{unknown('data set', str(name), DATASETS)} Nor is there a folder of that name.")
-    load = settings.resolve("datasets", loader)
+    load = settings.import_function("datasets", loader)
     options = {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in options.items()}
     options = settings.changed(str(name), load, options)
     dataset = load(folder, **options)

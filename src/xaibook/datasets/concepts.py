@@ -45,7 +45,7 @@ def first_holding(root: Path, places: Iterable[str], name: str) -> Path | None:
     return next((root / place for place in places if (root / place / name).is_file()), None)
 
 
-def read_rows(path: Path, kinds: Sequence[Callable[[str], Any]], *, exact: bool = True) -> list[list[Any]]:
+def read_fields(path: Path, kinds: Sequence[Callable[[str], Any]], *, exact: bool = True) -> list[list[Any]]:
     """A table whose fields are parted by any white space. Unless `exact`, further fields are passed over."""
     rows, number = [], 0
     try:
@@ -57,11 +57,11 @@ def read_rows(path: Path, kinds: Sequence[Callable[[str], Any]], *, exact: bool 
                     raise ValueError(f"it has {len(fields)} fields, not {len(kinds)}")
                 rows.append([kind(field) for kind, field in zip(kinds, fields, strict=False)])
     except (OSError, ValueError) as error:
-        raise damaged(path, f"line {number}: {describe(error)}" if number else describe(error)) from error
+        raise unreadable(path, f"line {number}: {describe(error)}" if number else describe(error)) from error
     return rows
 
 
-def damaged(path: Path, cause: str) -> InputError:
+def unreadable(path: Path, cause: str) -> InputError:
     return InputError(f"Cannot read {path} ({cause}). Restore it from the data set's archive.")
 
 

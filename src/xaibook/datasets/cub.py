@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from xaibook.datasets.concepts import HELD_OUT, Vocabulary, damaged, first_holding, flag, read_rows
+from xaibook.datasets.concepts import HELD_OUT, Vocabulary, first_holding, flag, read_fields, unreadable
 from xaibook.datasets.images import image_tensor, open_image
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.datasets.splits import Split
@@ -48,12 +48,12 @@ def load(
     """
     if (folder := first_holding(root, (".", "CUB_200_2011"), "images.txt")) is None:
         return Dataset.empty("cub")
-    files = dict(read_rows(folder / "images.txt", [str, str]))
+    files = dict(read_fields(folder / "images.txt", [str, str]))
     species = _by_image(folder / "image_class_labels.txt", [int], files)
     in_train = _by_image(folder / "train_test_split.txt", [flag], files)
     boxes = _by_image(folder / "bounding_boxes.txt", [float] * 4, files)
     kept = _chosen_classes(classes, {each[0] for each in species.values()})
-    titles = dict(read_rows(folder / "classes.txt", [int, str]))
+    titles = dict(read_fields(folder / "classes.txt", [int, str]))
     labels = {name: kept.index(species[name][0]) for name in shuffled(files) if species[name][0] in kept}
 
     part_of, counts = {}, [0] * len(kept)
@@ -78,7 +78,7 @@ def load(
         )
         window = box.round() if crop else torch.tensor([0.0, 0.0, *photo.size])
         if (extent := window[2:] - window[:2]).min() < 1:
-            raise damaged(folder / "bounding_boxes.txt", f"the box of image {name} is empty")
+            raise unreadable(folder / "bounding_boxes.txt", f"the box of image {name} is empty")
         return Sample(
             name,
             image_tensor(photo.crop(tuple(window.tolist())), size),
@@ -94,9 +94,9 @@ def load(
 
 
 def _by_image(path: Path, kinds: list, files: dict[str, str]) -> dict[str, list]:
-    rows = {name: fields for name, *fields in read_rows(path, [str, *kinds])}
+    rows = {name: fields for name, *fields in read_fields(path, [str, *kinds])}
     if lacking := sorted(files.keys() - rows.keys()):
-        raise damaged(path, f"it lacks image {lacking[0]}")
+        raise unreadable(path, f"it lacks image {lacking[0]}")
     return rows
 
 
@@ -117,9 +117,9 @@ def _chosen_classes(wanted: Sequence[int] | None, on_hand: set[int]) -> list[int
 def _vocabulary(folder: Path, *, per_image: bool) -> Vocabulary:
     # The archive has this file beside its folder, and its README says that it is within.
     path = (first_holding(folder, (".", "attributes", ".."), "attributes.txt") or folder) / "attributes.txt"
-    listed = dict(read_rows(path, [int, str]))
+    listed = dict(read_fields(path, [int, str]))
     if not listed.keys() >= set(ATTRIBUTES):
-        raise damaged(path, f"it should list {ALL_ATTRIBUTES} attributes")
+        raise unreadable(path, f"it should list {ALL_ATTRIBUTES} attributes")
     names = tuple(listed[each].removeprefix("has_") for each in ATTRIBUTES)
     words = [name.partition("::")[0].split("_") for name in names]
     parts = tuple(tuple(part - 1 for word in each for part in _SHOWN_AT.get(word, ())) for each in words)
@@ -128,12 +128,12 @@ def _vocabulary(folder: Path, *, per_image: bool) -> Vocabulary:
 
 def _points(path: Path, files: dict[str, str]) -> dict[str, Tensor]:
     points = {name: [[math.nan, math.nan]] * PARTS for name in files}
-    rows = read_rows(path, [str, int, float, float, flag])
+    rows = read_fields(path, [str, int, float, float, flag])
     if lacking := sorted(files.keys() - {row[0] for row in rows}):
-        raise damaged(path, f"it lacks image {lacking[0]}")
+        raise unreadable(path, f"it lacks image {lacking[0]}")
     for name, part, x, y, visible in rows:
         if not 1 <= part <= PARTS:
-            raise damaged(path, f"there is no part {part}")
+            raise unreadable(path, f"there is no part {part}")
         if visible and name in points:
             points[name][part - 1] = [x, y]
     return {name: torch.tensor(each) for name, each in points.items()}
@@ -141,19 +141,19 @@ def _points(path: Path, files: dict[str, str]) -> dict[str, Tensor]:
 
 def _per_image(path: Path, files: dict[str, str]) -> dict[str, Tensor]:
     # 606 of the official rows have a stray field after these.
-    rows = read_rows(path, [int, int, flag], exact=False)
+    rows = read_fields(path, [int, int, flag], exact=False)
     wanted = set(ATTRIBUTES)
     labels = {(image, attribute): present for image, attribute, present in rows if attribute in wanted}
     try:
         return {name: torch.tensor([labels[int(name), each] for each in ATTRIBUTES]) for name in files}
     except (KeyError, ValueError) as error:
-        raise damaged(path, f"it lacks the image and attribute {error}") from error
+        raise unreadable(path, f"it lacks the image and attribute {error}") from error
 
 
 def _per_class(folder: Path, species: dict[str, list]) -> dict[str, Tensor]:
     path = folder / "attributes" / "class_attribute_labels_continuous.txt"
-    shares = read_rows(path, [float] * ALL_ATTRIBUTES)
+    shares = read_fields(path, [float] * ALL_ATTRIBUTES)
     if len(shares) < max(each[0] for each in species.values()):
-        raise damaged(path, "it lacks a class")
+        raise unreadable(path, "it lacks a class")
     present = torch.tensor(shares)[:, torch.tensor(ATTRIBUTES) - 1] >= PRESENT
     return {name: present[each[0] - 1] for name, each in species.items()}

@@ -16,7 +16,7 @@ from xaibook.datasets.boxes import scaled
 from xaibook.datasets.images import IMAGE_SUFFIXES, find_files, image_tensor, mask_tensor, open_image
 from xaibook.datasets.labels import class_numbers, read_labels
 from xaibook.datasets.matching import Names
-from xaibook.datasets.regions import Region, find_boxes, find_masks
+from xaibook.datasets.regions import Annotation, find_boxes, find_masks
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.errors import InputError
 
@@ -168,7 +168,7 @@ def _warn_if_dark(image: Image.Image) -> None:
         )
 
 
-def _annotated(sample: Sample, region: Region, image: Image.Image) -> Sample:
+def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample:
     size, drawn_at = sample.image.shape[-1], region.drawn_at or image.size
     backwards = _turn(region.source, drawn_at, image)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from xaibook.datasets.concepts import Vocabulary, damaged, first_holding
+from xaibook.datasets.concepts import Vocabulary, first_holding, unreadable
 from xaibook.datasets.packaged import digit_parts, digits
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.datasets.splits import Split
@@ -28,7 +28,7 @@ def load(root: Path, *, split: Split = "all") -> Dataset:
             return Dataset.empty("mnist")
         pixels, values = _read_idx(images, 3), _read_idx(labels, 1)
         if len(pixels) != len(values) or values.max(initial=0) > 9:
-            raise damaged(labels, f"it should hold a digit for each of the {len(pixels)} images")
+            raise unreadable(labels, f"it should hold a digit for each of the {len(pixels)} images")
         trained = len(values) - len(values) // VALIDATED
         for index, value in enumerate(values.tolist()):
             if split in ("all", "test" if prefix == "t10k" else "train" if index < trained else "val"):
@@ -70,5 +70,5 @@ def _read_idx(path: Path, axes: int) -> np.ndarray:
         if magic != 0x800 + axes or len(values) != math.prod(shape):
             raise ValueError("it is not a whole IDX file of bytes")
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        raise damaged(path, describe(error)) from error
+        raise unreadable(path, describe(error)) from error
     return values.reshape(shape)

@@ -39,7 +39,7 @@ _SIDES = {
 }
 
 
-class Region(NamedTuple):
+class Annotation(NamedTuple):
     """What one file says of one image. Boxes are in pixel edges."""
 
     source: str
@@ -49,7 +49,7 @@ class Region(NamedTuple):
     boxes: Sequence[Sequence[float]] = ()
 
 
-Readers = dict[str, Callable[[], Region]]  # by the name of the image, as the annotations write it
+Readers = dict[str, Callable[[], Annotation]]  # by the name of the image, as the annotations write it
 
 
 def find_masks(path: Path, names: Names) -> Readers:
@@ -72,11 +72,11 @@ def find_boxes(path: Path, names: Names) -> Readers:
         return _coco(path, names, with_masks=False)
     if "predictionstring" in tables.plain(tables.read_text(path)[:2000]):
         listed = read_solution_csv(path).items()
-        return {name: partial(Region, path.name, None, boxes=each.boxes) for name, each in listed}
+        return {name: partial(Annotation, path.name, None, boxes=each.boxes) for name, each in listed}
     return _box_table(path)
 
 
-def _files(folder: Path, suffixes: Sequence[str], read: Callable[[Path], Region]) -> Readers:
+def _files(folder: Path, suffixes: Sequence[str], read: Callable[[Path], Annotation]) -> Readers:
     if not folder.is_dir():
         raise InputError(f"There is no folder at {folder}. Check the path.")
     # Where a stem has a PNG and a photo, the PNG is the mask.
@@ -84,14 +84,14 @@ def _files(folder: Path, suffixes: Sequence[str], read: Callable[[Path], Region]
     return {path.relative_to(folder).with_suffix("").as_posix(): partial(read, path) for path in files}
 
 
-def _mask_file(path: Path) -> Region:
+def _mask_file(path: Path) -> Annotation:
     mask, ignore, drawn_at = read_mask(path)
-    return Region(path.name, drawn_at, mask, ignore if ignore.any() else None)
+    return Annotation(path.name, drawn_at, mask, ignore if ignore.any() else None)
 
 
-def _xml_file(path: Path) -> Region:
+def _xml_file(path: Path) -> Annotation:
     found = read_xml(path, first_pixel=1)
-    return Region(path.name, found.size, boxes=found.boxes)
+    return Annotation(path.name, found.size, boxes=found.boxes)
 
 
 def _box_table(path: Path) -> Readers:
@@ -119,7 +119,7 @@ def _box_table(path: Path) -> Readers:
         boxes[name].append([left, top, right, bottom])
     in_shares = all(max(box) <= 1.01 for own in boxes.values() for box in own)
     return {
-        name: partial(Region, path.name, (1, 1) if in_shares else None, boxes=own)
+        name: partial(Annotation, path.name, (1, 1) if in_shares else None, boxes=own)
         for name, own in boxes.items()
     }
 
@@ -146,7 +146,7 @@ def _coco(path: Path, names: Names, *, with_masks: bool) -> Readers:
         ) from error
 
 
-def _coco_objects(source: str, photo: Any, objects: list[Any], with_masks: bool) -> Region:
+def _coco_objects(source: str, photo: Any, objects: list[Any], with_masks: bool) -> Annotation:
     try:
         width, height = int(photo["width"]), int(photo["height"])
         check_pixels(f"The image in {source}", width, height)
@@ -156,7 +156,7 @@ def _coco_objects(source: str, photo: Any, objects: list[Any], with_masks: bool)
         mask = None
         for outline in filter(None, (each.get("segmentation") for each in objects if with_masks)):
             mask = decode(outline, height, width) | (0 if mask is None else mask)
-        return Region(source, (width, height), mask, boxes=boxes)
+        return Annotation(source, (width, height), mask, boxes=boxes)
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, OverflowError) as error:

@@ -18,7 +18,7 @@ from xaibook.experiments.plan import Recipe
 from xaibook.experiments.worker import Job, Result, Worker, outcome_of
 from xaibook.models.devices import choose_device, hardware
 from xaibook.models.loading import ModelLike, load_model
-from xaibook.models.model import borrowed
+from xaibook.models.model import frozen_eval
 
 # Methods hook the model and seed the process's generators, so a worker's threads must take turns.
 ONE_AT_A_TIME = threading.Lock()
@@ -45,7 +45,7 @@ class _Host(WorkerPlugin):
                     "Give every machine the same versions of xaibook, timm and the weights."
                 )
             self.worker = Worker(self.recipe, model.to(choose_device(self.device)), self.batch_size)
-        with borrowed(self.worker.model):
+        with frozen_eval(self.worker.model):
             # Copies, because Dask runs a task again with the same arguments if its result is lost.
             return list(self.worker.work([Job(job.sample, list(job.cells)) for job in jobs]))
 

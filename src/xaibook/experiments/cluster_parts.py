@@ -14,7 +14,7 @@ from torch import nn
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import XaibookError, describe
 from xaibook.experiments.cluster import ONE_AT_A_TIME, connect, fetch
-from xaibook.experiments.parts import Job, Progress, Resources, Result, Work, running, timed
+from xaibook.experiments.parts import Part, PartResult, Progress, Resources, Work, running, timed
 from xaibook.models.devices import choose_device
 
 
@@ -25,7 +25,7 @@ class _Host(WorkerPlugin):
         self.work, self.model, self.device = work, model, device
         self.progress = Progress(Resources(batch_size))
 
-    def run(self, job: Job) -> tuple[Result, float]:
+    def run(self, job: Part) -> tuple[PartResult, float]:
         device = choose_device(self.device)
         with running(self.progress):
             return timed(partial(self.work, self.model.to(device), *job, device))
@@ -34,19 +34,19 @@ class _Host(WorkerPlugin):
 class _Parcel:
     """A job with its photos read, which Dask sends without searching it for tasks."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Part) -> None:
         self.job = tuple(each.loaded() if isinstance(each, Dataset) else each for each in job)
 
 
-def _run(plugin: str, parcel: _Parcel) -> tuple[Result, float]:
+def _run(plugin: str, parcel: _Parcel) -> tuple[PartResult, float]:
     with ONE_AT_A_TIME:
         host: Any = get_worker().plugins[plugin]
         return host.run(parcel.job)
 
 
 def on_cluster(
-    work: Work, model: nn.Module, jobs: Mapping[int, Job], progress: Progress
-) -> Generator[tuple[int, Result, float], None, None]:
+    work: Work, model: nn.Module, jobs: Mapping[int, Part], progress: Progress
+) -> Generator[tuple[int, PartResult, float], None, None]:
     """Yield each job's number, result and seconds, in the order in which they finish."""
     scheduler, device = progress.resources.scheduler, progress.resources.worker_device
     assert scheduler is not None

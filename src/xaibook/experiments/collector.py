@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from xaibook.datasets.sample import Dataset
-from xaibook.experiments.cache import RowCache
-from xaibook.experiments.earlier import Earlier
 from xaibook.experiments.plan import Plan, Subject
-from xaibook.experiments.table import KEY, Row
 from xaibook.experiments.worker import Job, Result, outcome_of
 from xaibook.hashing import network_version
-from xaibook.metrics.case import Outcome
+from xaibook.metrics.case import Score
 from xaibook.metrics.catalog import MACHINE_METRICS
 from xaibook.models.model import Model
 from xaibook.seeding import fingerprint
+from xaibook.store.earlier import Earlier
+from xaibook.store.row_cache import RowCache
+from xaibook.store.table import KEY, Row
 
 # Rows are written once they hold this much work, since each write waits for the disk.
 FLUSH_SECONDS = 1.0
@@ -41,7 +41,7 @@ class Collector:
         self._fresh: list[Row] = []
         self._flushed_at = time.perf_counter()
 
-    def give_up(self, name: str, outcome: Outcome) -> None:
+    def give_up(self, name: str, outcome: Score) -> None:
         for row in self.rows[name]:
             row.update(outcome._asdict(), target=None, seconds=0.0)
         self.on_sample_done()

@@ -20,14 +20,14 @@ from tqdm import tqdm
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import XaibookError
 from xaibook.models.devices import BatchLimit, ieee_fp32
-from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import fingerprint
+from xaibook.store.snapshots import Snapshots
 
 BATCH = 16  # where no caller has chosen one, and for whatever must not depend on that choice
 PHOTOS = 128  # in a part. It is fixed, so that a study resumes under any batch size.
-Result = dict[str, Any]  # of tables, tensors and plain values
-Job = tuple[Any, ...]  # data sets and plain values
-Work = Callable[..., Result]  # called as work(model, *job, device)
+PartResult = dict[str, Any]  # of tables, tensors and plain values
+Part = tuple[Any, ...]  # data sets and plain values
+Work = Callable[..., PartResult]  # called as work(model, *job, device)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Progress:
 
     resources: Resources = Resources()
     folder: Path | None = None
-    data_prints: dict[str, str] = field(default_factory=dict)
+    data_fingerprints: dict[str, str] = field(default_factory=dict)
     earlier_seconds: float = 0  # what the parts that it found in the cache took
     hardware: set[str] = field(default_factory=set)  # of a cluster
     spent: list[Snapshots] = field(default_factory=list)  # checkpoints elsewhere, to delete with its own
@@ -72,7 +72,7 @@ class Progress:
         for snapshots in self.spent:
             snapshots.clear()
 
-    def load(self, key: str) -> Result | None:
+    def load(self, key: str) -> PartResult | None:
         snapshots = self.snapshots(key)
         if snapshots is None or (latest := snapshots.latest()) is None:
             return None
@@ -81,7 +81,7 @@ class Progress:
         tables = {name: pd.read_parquet(io.BytesIO(content)) for name, content in state["tables"].items()}
         return state["others"] | tables
 
-    def save(self, key: str, result: Result, seconds: float) -> None:
+    def save(self, key: str, result: PartResult, seconds: float) -> None:
         """Keep a part, unless a row of it failed: that may not happen next time."""
         if (snapshots := self.snapshots(key)) and not failed_rows(result):
             tables = {name: x.to_parquet() for name, x in result.items() if isinstance(x, pd.DataFrame)}
@@ -116,13 +116,13 @@ def failed_rows(tables: Mapping[str, Any]) -> list[str]:
     return [detail for rows in scored for detail in rows.loc[rows["status"] == "failed", "detail"]]
 
 
-def timed(compute: Callable[[], Result]) -> tuple[Result, float]:
+def timed(compute: Callable[[], PartResult]) -> tuple[PartResult, float]:
     """Call `compute`, again with a smaller `batch_size()` if memory runs out. Also return its seconds."""
     started = time.perf_counter()
     return current().limit.attempt(compute), time.perf_counter() - started
 
 
-def resumed(key: object, compute: Callable[[], Result]) -> Result:
+def resumed(key: object, compute: Callable[[], PartResult]) -> PartResult:
     """Compute one part on this machine, unless an interrupted run of the study has."""
     progress, name = current(), fingerprint(key)
     if (result := progress.load(name)) is None:
@@ -132,8 +132,8 @@ def resumed(key: object, compute: Callable[[], Result]) -> Result:
 
 
 def in_parts(
-    label: str, work: Work, model: nn.Module, jobs: Sequence[Job], device: torch.device
-) -> list[Result]:
+    label: str, work: Work, model: nn.Module, jobs: Sequence[Part], device: torch.device
+) -> list[PartResult]:
     """Return `work(model, *job, device)` for each job, from the cache, the cluster or this machine.
 
     Within a study, `label`, the weights and the job must decide the result. So `work` seeds its own draws.
@@ -168,5 +168,5 @@ def split(data: Dataset, size: int | None = None) -> list[Dataset]:
     return [data[start : start + size] for start in range(0, len(data), size)]
 
 
-def joined(results: Sequence[Result], name: str) -> pd.DataFrame:
+def joined(results: Sequence[PartResult], name: str) -> pd.DataFrame:
     return pd.concat([result[name] for result in results], ignore_index=True)

@@ -11,7 +11,6 @@ from xaibook import settings
 from xaibook.datasets.catalog import DATASETS, load_dataset
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import InputError
-from xaibook.experiments.table import Row, encode_settings
 from xaibook.experiments.training import Trained
 from xaibook.explainers.catalog import METHODS
 from xaibook.explainers.method import Method, as_method
@@ -19,6 +18,7 @@ from xaibook.metrics.catalog import METRICS
 from xaibook.metrics.metric import Metric, as_metric
 from xaibook.models.engine import Precision
 from xaibook.models.loading import ModelLike, check_name, load_model
+from xaibook.store.table import Row, encode_settings
 
 Targets = Literal["predicted", "label", "present"]
 Step = TypeVar("Step", Method, Metric)

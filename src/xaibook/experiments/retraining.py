@@ -15,22 +15,24 @@ import pandas as pd
 from xaibook.datasets.catalog import load_dataset
 from xaibook.errors import DataMissing, WeightsUnavailable
 from xaibook.experiments.checks import Checks
-from xaibook.experiments.recording import Recording
-from xaibook.experiments.studies import Outcome, perform, recorded_outcomes, short_id
+from xaibook.experiments.studies import Outcome, recorded_outcomes, run_cached, short_id
 from xaibook.experiments.training import Trained, recorded_classifiers, train
 from xaibook.models.devices import choose_device
+from xaibook.store.recording import Recording
 
 SPREADS = 3  # how many standard deviations a retrained score may lie from the seeds' mean
 _OTHER_DATA = "This copy of its data is not the recorded one, so the scores would not compare."
-Grades = Mapping[str, pd.Series]  # by measure, each test image's score from 0 to 1, indexed by its stratum
+TestScores = Mapping[
+    str, pd.Series
+]  # by measure, each test image's score from 0 to 1, indexed by its stratum
 
 
 @dataclass(frozen=True)
 class _Design:
     label: str
-    seeds: Sequence[Grades]
+    seeds: Sequence[TestScores]
     seconds: float
-    again: Callable[[], Grades]
+    again: Callable[[], TestScores]
 
 
 def retrain(recording: Recording, checks: Checks, *, seed: int = 0, device: str = "auto") -> None:
@@ -82,7 +84,7 @@ def _designs(recording: Recording, draws: random.Random, device: str) -> Iterato
 
     studies: dict[str, list[Outcome]] = {}
     for outcome in recorded_outcomes(recording).values():
-        if outcome.study.grades(outcome):
+        if outcome.study.test_scores(outcome):
             studies.setdefault(replace(outcome.study, seed=0).key(), []).append(outcome)
     for outcomes in studies.values():
         drawn = draws.choice(outcomes)
@@ -91,17 +93,17 @@ def _designs(recording: Recording, draws: random.Random, device: str) -> Iterato
         yield _Design(label, [_pooled(each) for each in outcomes], drawn.facts["seconds"], again)
 
 
-def _balanced(trained: Trained) -> Grades:
+def _balanced(trained: Trained) -> TestScores:
     rows = trained.predictions
     return {"balanced accuracy": (rows["label"] == rows["predicted"]).astype(float).set_axis(rows["label"])}
 
 
-def _pooled(outcome: Outcome) -> Grades:
-    grades = outcome.study.grades(outcome).items()
-    return {name: pd.Series(np.asarray(each, float), [0] * len(each)) for name, each in grades}
+def _pooled(outcome: Outcome) -> TestScores:
+    test_scores = outcome.study.test_scores(outcome).items()
+    return {name: pd.Series(np.asarray(each, float), [0] * len(each)) for name, each in test_scores}
 
 
-def _classifier_again(recorded: Trained, device: str) -> Grades:
+def _classifier_again(recorded: Trained, device: str) -> TestScores:
     training = replace(recorded.training, shapley=None)
     tested = load_dataset(training.dataset, split="test", **training.options).ids
     if tested != list(recorded.predictions["sample"]):
@@ -109,11 +111,11 @@ def _classifier_again(recorded: Trained, device: str) -> Grades:
     return _balanced(train(training, device))
 
 
-def _study_again(recorded: Outcome, device: str) -> Grades:
+def _study_again(recorded: Outcome, device: str) -> TestScores:
     prints: dict[str, str] = {}
     if not recorded.read_the_same(prints):
         raise DataMissing(_OTHER_DATA)
-    return _pooled(perform(recorded.repeatable(), choose_device(device), prints))
+    return _pooled(run_cached(recorded.repeatable(), choose_device(device), prints))
 
 
 @contextmanager

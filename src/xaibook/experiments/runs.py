@@ -7,14 +7,10 @@ from typing import Any
 import pandas as pd
 
 from xaibook.errors import InputError, XaibookError
-from xaibook.experiments import provenance
-from xaibook.experiments.earlier import Earlier
-from xaibook.experiments.grid import compute
+from xaibook.experiments.audit import compute
 from xaibook.experiments.parts import Resources
 from xaibook.experiments.plan import Plan
-from xaibook.experiments.recording import Recording
-from xaibook.experiments.studies import Outcome, Study, outcomes_for_recording, perform, recorded_outcomes
-from xaibook.experiments.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points, options_text
+from xaibook.experiments.studies import Outcome, Study, outcomes_for_recording, recorded_outcomes, run_cached
 from xaibook.experiments.training import (
     Trained,
     Training,
@@ -25,6 +21,10 @@ from xaibook.experiments.training import (
 from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.models.devices import choose_batch_size, choose_device
 from xaibook.seeding import fingerprint
+from xaibook.store import provenance
+from xaibook.store.earlier import Earlier
+from xaibook.store.recording import Recording
+from xaibook.store.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points, options_text
 
 Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
 STUDY_BATCH = 16  # the least by default: the studies' networks and images are small
@@ -57,7 +57,7 @@ class LiveRun:
         self.with_curves: set[tuple[Any, ...]] = set()
         self.classifiers: dict[str, Trained] = {}
         self.outcomes: dict[str, Outcome] = {}
-        self.data_prints: dict[str, str] = {}
+        self.data_fingerprints: dict[str, str] = {}
         self.kept: set[str] = set()
 
     def study(self, study: Study, keep: bool) -> Outcome:
@@ -67,7 +67,9 @@ class LiveRun:
                 self.scheduler,
                 self.device,
             )
-            self.outcomes[key] = perform(study, choose_device(self.device), self.data_prints, resources)
+            self.outcomes[key] = run_cached(
+                study, choose_device(self.device), self.data_fingerprints, resources
+            )
         self.hardware.update(self.outcomes[key].facts["hardware"].split("; "))
         if keep:
             self.kept.add(key)
@@ -125,7 +127,7 @@ class LiveRun:
             "data": {
                 name: {"samples": len(each), "fingerprint": fingerprint(*each)} for name, each in data.items()
             }
-            | {name: {"fingerprint": each} for name, each in self.data_prints.items()},
+            | {name: {"fingerprint": each} for name, each in self.data_fingerprints.items()},
             "run_seconds": round(time.perf_counter() - self.started),
             # Unlike run_seconds, this counts the rows that were resumed from the cache.
             "compute_seconds": round(sum(row["seconds"] for row in self.rows.values())),

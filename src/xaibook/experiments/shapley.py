@@ -12,8 +12,8 @@ from xaibook.experiments import training
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Model
 from xaibook.models.shapley import VALIDATED, ShapleyViT, fit_shapley
-from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed, global_seed
+from xaibook.store.snapshots import Snapshots
 
 
 @torch.inference_mode(False)
@@ -54,6 +54,7 @@ def train_shapley(
     if (stored := first_seen.latest()) is None:
         first_seen.save(*(stored := (0, {"images": images})))
     others = () if stored[1]["images"] == images else (images,)
-    fit_shapley(copied, data[held:], data[:held], key + version + others, seed, progress, **recipe)
+    checkpoints = lambda stage: Snapshots(stage, *key, *version, *others)  # noqa: E731
+    fit_shapley(copied, data[held:], data[:held], checkpoints, seed, progress, **recipe)
     copied.name = copied.name and f"{copied.name} with ViT-Shapley"
     return copied.eval()

@@ -1,7 +1,7 @@
 """A computation that is no audit, named by its settings, so that it can be cached, recorded and replayed.
 
 A kind of study is a frozen, keyword-only dataclass under `Study`, listed in `KINDS`. Its fields are its
-settings, and hold only what JSON can. A study that builds on another calls `perform` on it, and
+settings, and hold only what JSON can. A study that builds on another calls `run_cached` on it, and
 names it in `builds_on`.
 """
 
@@ -24,25 +24,25 @@ from xaibook import paths, settings
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import WeightsUnavailable, XaibookError, unknown
 from xaibook.experiments.parts import Progress, Resources, current, failed_rows, running
-from xaibook.experiments.recording import Recording, read_recording
-from xaibook.experiments.table import options_text
 from xaibook.experiments.training import Trained
 from xaibook.files import replacing
 from xaibook.models.devices import hardware, ieee_fp32
 from xaibook.seeding import fingerprint
+from xaibook.store.recording import Recording, read_recording
+from xaibook.store.table import options_text
 
 CACHE_FORMAT = 1
 KINDS = {
-    "concept_model": "concept_study.ConceptStudy",
-    "bcos": "bcos_study.BcosStudy",
-    "dictionary": "dictionary_study.DictionaryStudy",
-    "stability": "dictionary_study.StabilityStudy",
-    "encoder": "consistency_study.EncoderStudy",
-    "consistency": "consistency_study.ConsistencyStudy",
-    "concept_deletion": "deletion_study.DeletionStudy",
-    "naming": "naming_study.NamingStudy",
-    "overhead": "overhead_study.OverheadStudy",
-    "metric_trial": "metric_study.MetricStudy",
+    "concept_model": "ascent.study.ConceptStudy",
+    "bcos": "fact.bcos_study.BcosStudy",
+    "dictionary": "fact.dictionary_study.DictionaryStudy",
+    "stability": "fact.dictionary_study.StabilityStudy",
+    "encoder": "fact.consistency_study.EncoderStudy",
+    "consistency": "fact.consistency_study.ConsistencyStudy",
+    "concept_deletion": "fact.deletion_study.DeletionStudy",
+    "naming": "fact.naming_study.NamingStudy",
+    "overhead": "fact.overhead_study.OverheadStudy",
+    "metric_trial": "metric_trial.study.MetricStudy",
 }
 _WEIGHTS = "weights.safetensors"
 # A key omits whatever is still at its first version, as it omits default settings. All others began at 1.
@@ -79,10 +79,10 @@ class Outcome:
 
     def read_the_same(self, known: dict[str, str] | None = None) -> bool:
         """Whether this machine has the very data that it ran on."""
-        return list(self.repeatable().data_prints(known).values()) == list(self.facts["data"].values())
+        return list(self.repeatable().data_fingerprints(known).values()) == list(self.facts["data"].values())
 
 
-Find = Callable[["Study"], Outcome]  # from the cache in a run, and from the recording in a check
+StudyLoader = Callable[["Study"], Outcome]  # from the cache in a run, and from the recording in a check
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ class Study(ABC):
 
     @abstractmethod
     def recheck(
-        self, recorded: Find, photos: int, draws: random.Random, device: torch.device
+        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
     ) -> dict[str, pd.DataFrame]:
         """Some of its rows, of about `photos` images, made afresh from `recorded` weights and with no cache.
 
@@ -117,7 +117,7 @@ class Study(ABC):
     def rebuilt(self, outcome: Outcome) -> Any:
         """What `outcome.model()` returns."""
 
-    def grades(self, outcome: Outcome) -> Mapping[str, Collection[float]]:
+    def test_scores(self, outcome: Outcome) -> Mapping[str, Collection[float]]:
         """If it trains a model: by measure, that model's score from 0 to 1 on each test image."""
         return {}
 
@@ -138,7 +138,7 @@ class Study(ABC):
         raised = {name: now for name, now in self.builds_on().items() if now != _FIRST_VERSIONS.get(name, 1)}
         return json.dumps(named | ({"builds_on": raised} if raised else {}), sort_keys=True)
 
-    def data_prints(self, known: dict[str, str] | None = None) -> dict[str, str]:
+    def data_fingerprints(self, known: dict[str, str] | None = None) -> dict[str, str]:
         """A fingerprint of each data set, by its name and options. `known` saves reading one twice."""
         known = {} if known is None else known
         named = {f"{each.name} {options_text(each.options)} ({len(each)})": each for each in self.datasets()}
@@ -153,7 +153,7 @@ def short_id(key: str) -> str:
 def make_study(kind: str, given: Mapping[str, Any]) -> Study:
     if kind not in KINDS:
         raise unknown("study", kind, KINDS)
-    build = settings.resolve("experiments", KINDS[kind])
+    build = settings.import_function("papers", KINDS[kind])
     # A trained classifier is named by how it is trained.
     named = {
         name: json.loads(each.training.as_json()) for name, each in given.items() if isinstance(each, Trained)
@@ -162,7 +162,7 @@ def make_study(kind: str, given: Mapping[str, Any]) -> Study:
     return build(**settings.changed(kind, build, given))
 
 
-def perform(
+def run_cached(
     study: Study,
     device: torch.device,
     known: dict[str, str] | None = None,
@@ -172,8 +172,8 @@ def perform(
 
     Inside another study, `known` and `resources` default to that study's.
     """
-    known = current().data_prints if known is None else known
-    prints = study.data_prints(known)
+    known = current().data_fingerprints if known is None else known
+    prints = study.data_fingerprints(known)
     name = fingerprint(study.key(), sorted(prints.items()))
     folder = paths.cache_dir() / f"studies-v{CACHE_FORMAT}" / name
     if stored := _stored(study, folder):

@@ -14,15 +14,15 @@ from xaibook import settings
 from xaibook.datasets.catalog import load_dataset, source
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, WeightsUnavailable, unknown
-from xaibook.experiments.recording import Recording
 from xaibook.models.classifying import predict, train_classifier
 from xaibook.models.devices import choose_device, hardware
-from xaibook.models.families import small
 from xaibook.models.model import Model, parameter_count
-from xaibook.models.networks import densenet, resnet_cbam, swin, vit
 from xaibook.models.shapley import ShapleyViT, fit_shapley
-from xaibook.models.snapshots import Snapshots
+from xaibook.papers.transfer.families import small
+from xaibook.papers.wafer.networks import densenet, resnet_cbam, swin, vit
 from xaibook.seeding import derive_seed, fingerprint, global_seed
+from xaibook.store.recording import Recording
+from xaibook.store.snapshots import Snapshots
 
 VERSION = 1  # raise it whenever a network, the loop or a default changes: it is part of every stored key
 NETWORKS: dict[str, Callable[..., torch.nn.Module]] = {
@@ -235,7 +235,15 @@ def _run_shapley(
     base = train(replace(training, shapley=None), device, progress=progress)
     started, model = time.perf_counter(), training.around(base.model()).to(choose_device(device))
     recipe = training.shapley or {}
-    history = fit_shapley(model, parts["train"], parts["val"], key, training.seed, progress, **recipe)
+    history = fit_shapley(
+        model,
+        parts["train"],
+        parts["val"],
+        lambda stage: Snapshots(stage, *key),
+        training.seed,
+        progress,
+        **recipe,
+    )
     facts = {"shapley": history, "seconds": base.facts["seconds"] + round(time.perf_counter() - started)}
     predicted = torch.tensor(base.predictions["predicted"].tolist())
     return {"facts": base.facts | facts, "predicted": predicted, "weights": rounded_weights(model.network)}

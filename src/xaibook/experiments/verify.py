@@ -14,16 +14,16 @@ from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import DataMissing, InputError, WeightsUnavailable, XaibookError
 from xaibook.experiments import checks as comparing
+from xaibook.experiments.audit import compute
 from xaibook.experiments.checks import CELL, Checks
-from xaibook.experiments.grid import compute
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.recording import Recording, paper_recordings
 from xaibook.experiments.studies import Outcome, recorded_outcomes, short_id
-from xaibook.experiments.table import COLUMNS, KEY, as_table, decode_settings, options_text
 from xaibook.experiments.training import Trained, recorded_classifiers
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import MACHINE_METRICS
 from xaibook.models.devices import choose_device
+from xaibook.store.recording import Recording, paper_recordings
+from xaibook.store.table import COLUMNS, KEY, as_table, decode_settings, options_text
 
 COSTLY_SHARE = 5  # methods of many passes get one photo in this many
 OTHER_COPY_FACTOR = 4  # a comparison of means needs more photos than one of rows

@@ -13,7 +13,7 @@ from xaibook.experiments.plan import Recipe
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.inputs import checked_images
 from xaibook.explainers.method import Method
-from xaibook.metrics.case import Case, Outcome, Unscored
+from xaibook.metrics.case import Case, Score, Unscored
 from xaibook.metrics.cost import timed_map
 from xaibook.metrics.score import checked_mask
 from xaibook.models.devices import BatchLimit
@@ -33,19 +33,19 @@ class Result(NamedTuple):
     sample: str
     cell: int
     target: int | None
-    outcome: Outcome
+    outcome: Score
 
 
-def outcome_of(error: BaseException) -> Outcome:
+def outcome_of(error: BaseException) -> Score:
     if isinstance(error, Unscored):
-        return Outcome(status=error.status, detail=str(error))
-    return Outcome(
+        return Score(status=error.status, detail=str(error))
+    return Score(
         status="not_applicable" if isinstance(error, NotApplicable) else "failed", detail=describe(error)
     )
 
 
 class Worker:
-    """Follows a recipe with one borrowed model, in this process."""
+    """Follows a recipe with one frozen model, in this process."""
 
     def __init__(self, recipe: Recipe, model: Model, batch_size: int) -> None:
         self.recipe, self.model, self.limit = recipe, model, BatchLimit(batch_size)
@@ -135,13 +135,13 @@ class Worker:
         masks = checked_mask(sample.mask, "masks", shape), checked_mask(sample.ignore, "ignore", shape)
         return Case(torch.zeros(shape), *masks, sample.boxes, batch, others=others)
 
-    def _unannotated(self, job: Job, batch: Batch) -> dict[int, Outcome]:
+    def _unannotated(self, job: Job, batch: Batch) -> dict[int, Score]:
         case, cells = self._case(job.sample, batch), self.recipe.cells
         metrics = {id(cells[index].metric): cells[index].metric for index in job.cells}
         outcomes = {key: metric.unannotated(case) for key, metric in metrics.items()}
         return {index: found for index in job.cells if (found := outcomes[id(cells[index].metric)])}
 
-    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Outcome]:
+    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Score]:
         """An error in a batch of several goes up, since one sample must not take its mates with it."""
 
         def make() -> Tensor:
@@ -154,8 +154,8 @@ class Worker:
                 raise
             return [outcome_of(error)] * len(batch.ids)
 
-    def _score(self, index: int, case: Case, found: Tensor | Outcome) -> Outcome:
-        if isinstance(found, Outcome):
+    def _score(self, index: int, case: Case, found: Tensor | Score) -> Score:
+        if isinstance(found, Score):
             return found
         cell = self.recipe.cells[index]
         try:
@@ -166,7 +166,7 @@ class Worker:
             return outcome_of(error)
 
     @staticmethod
-    def _settle(job: Job, cells: list[int], target: int | None, outcome: Outcome) -> Iterator[Result]:
+    def _settle(job: Job, cells: list[int], target: int | None, outcome: Score) -> Iterator[Result]:
         for cell in cells:
             job.cells.remove(cell)
             yield Result(str(job.sample.id), cell, target, outcome)

@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 from xaibook.errors import InputError
 from xaibook.explainers.batch import Batch
 from xaibook.models.anatomy import class_token_vit, recording_attention, token_grid
-from xaibook.models.heads import Heads, plain_vit, read_heads
+from xaibook.models.attention import Heads, plain_vit, read_heads
 
 
 def rollout(batch: Batch, *, blocks: int | None = None, pool: int | None = None) -> Tensor:

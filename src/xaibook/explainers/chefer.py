@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 from xaibook.errors import NotApplicable
 from xaibook.explainers.batch import Batch
 from xaibook.models.anatomy import recording_attention, token_grid
-from xaibook.models.heads import plain_vit, split_heads
+from xaibook.models.attention import plain_vit, split_heads
 
 Seen = dict[nn.Module, tuple[Tensor, Tensor]]  # each layer's input and output
 

@@ -14,10 +14,10 @@ from xaibook.explainers.method import as_method
 from xaibook.models.devices import BatchLimit
 from xaibook.models.engine import Precision, make_engine
 from xaibook.models.loading import ModelLike, load_model
-from xaibook.models.model import Model, borrowed
+from xaibook.models.model import Model, frozen_eval
 from xaibook.settings import checked
 
-# Making a tuned copy takes about as long as it saves on this many passes.
+# Making a fused copy takes about as long as it saves on this many passes.
 WORTH_TUNING = 16
 
 
@@ -68,7 +68,7 @@ def explain(
             _ = batch.targets  # checks that they exist, even for a method that ignores them
         return found
 
-    with borrowed(classifier):
+    with frozen_eval(classifier):
         many_passes = len(images) >= WORTH_TUNING or (isinstance(method, str) and chosen.costly)
         engine = make_engine(classifier, images, precision, tune=many_passes)
         while len(maps) < len(images):

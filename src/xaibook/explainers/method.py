@@ -54,7 +54,7 @@ def as_method(method: str | Callable[..., Any], given: Mapping[str, Any], name: 
         if method not in METHODS:
             raise unknown("method", method, METHODS)
         entry = METHODS[method]
-        function = settings.resolve("explainers", entry.function)
+        function = settings.import_function("explainers", entry.function)
         return Method(
             method, function, settings.changed(method, function, given), str(entry.version), entry.costly
         )
@@ -70,7 +70,7 @@ def as_method(method: str | Callable[..., Any], given: Mapping[str, Any], name: 
 
 def _adapted(method: Any) -> Callable[..., Tensor]:
     if isinstance(method, type) and hasattr(method, "get_cam_image"):
-        return partial(settings.resolve("explainers", "cams.weighted_cam"), method)
+        return partial(settings.import_function("explainers", "cams.weighted_cam"), method)
 
     def call(batch: Batch, image: Tensor, target: int, **options: Any) -> Tensor:
         model = batch.engine.original

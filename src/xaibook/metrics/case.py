@@ -18,7 +18,7 @@ class Unscored(Exception):
         self.status = status
 
 
-class Outcome(NamedTuple):
+class Score(NamedTuple):
     value: float = math.nan
     status: str = "ok"
     detail: str = ""

@@ -7,7 +7,7 @@ import numpy as np
 
 from xaibook.errors import InputError
 from xaibook.explainers.fills import Fill
-from xaibook.metrics.case import Case, Outcome, Unscored
+from xaibook.metrics.case import Case, Score, Unscored
 from xaibook.metrics.removal import Remainder, Transform, Unit, generator, outputs, units_of
 from xaibook.seeding import derive_seed
 
@@ -23,7 +23,7 @@ def deletion(
     transform: Transform = "signed",
     order: Order = "most_first",
     remainder: Remainder = "spread",
-) -> Outcome:
+) -> Score:
     r""":math:`\int_0^1 P(x \text{ less its top share } t)\, dt` (Petsiuk et al., 2018).
 
     The area is a trapezoid sum over `steps` + 1 points, from the intact image to the fill alone. With
@@ -40,7 +40,7 @@ def insertion(
     unit: Unit = "pixel",
     transform: Transform = "signed",
     remainder: Remainder = "spread",
-) -> Outcome:
+) -> Score:
     r""":math:`\int_0^1 P(\text{only the top share } t \text{ of } x)\, dt` (Petsiuk et al., 2018)."""
     return _curve(case, steps, fill, unit, transform, "most_first", remainder, inserting=True)
 
@@ -149,7 +149,7 @@ def _curve(
     remainder: Remainder = "spread",
     *,
     inserting: bool,
-) -> Outcome:
+) -> Score:
     units = units_of(case, unit, transform)
     ranked, cuts = (
         units.ranked(case.sample)[:: 1 if order == "most_first" else -1],
@@ -157,7 +157,7 @@ def _curve(
     )
     removed = (units.mask(ranked[cut:] if inserting else ranked[:cut]) for cut in cuts)
     curve, fractions = outputs(case.sample, case.sample.model, fill, removed)[:, 1], cuts / len(units)
-    return Outcome(float(np.trapezoid(curve, fractions)), fractions=fractions.tolist(), curve=curve.tolist())
+    return Score(float(np.trapezoid(curve, fractions)), fractions=fractions.tolist(), curve=curve.tolist())
 
 
 def _correlation(sums: np.ndarray, logits: np.ndarray) -> float:

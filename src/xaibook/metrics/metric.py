@@ -8,7 +8,7 @@ from typing import Any
 
 from xaibook import settings
 from xaibook.errors import InputError, unknown
-from xaibook.metrics.case import Case, Outcome, Unscored
+from xaibook.metrics.case import Case, Score, Unscored
 from xaibook.metrics.catalog import METRICS
 from xaibook.metrics.localisation import region_of
 from xaibook.metrics.plugins import call_plugin, is_quantus, needs_of
@@ -28,37 +28,37 @@ _NEEDS = {
 @dataclass(frozen=True)
 class Metric:
     name: str
-    function: Callable[..., float | Outcome]
+    function: Callable[..., float | Score]
     settings: Mapping[str, Any]
     version: str | None  # None for a function with no given name, which is never cached
     needs: frozenset[str]  # what it takes besides the map
 
-    def unannotated(self, case: Case) -> Outcome | None:
+    def unannotated(self, case: Case) -> Score | None:
         """The outcome, if the sample lacks what this metric needs whatever its map is."""
         try:
             if "masks" in self.needs:
                 region_of(case, self.settings.get("region", "auto"))
         except Unscored as reason:
-            return Outcome(status=reason.status, detail=str(reason))
+            return Score(status=reason.status, detail=str(reason))
         return None
 
-    def __call__(self, case: Case) -> Outcome:
+    def __call__(self, case: Case) -> Score:
         if outcome := self.unannotated(case):
             return outcome
         least, most = case.map.min().item(), case.map.max().item()  # both are NaN if any value is
         if not (math.isfinite(least) and math.isfinite(most)):
-            return Outcome(status="degenerate", detail="the map has a value that is not finite")
+            return Score(status="degenerate", detail="the map has a value that is not finite")
         if least == most:
-            return Outcome(status="degenerate", detail="the map is constant")
+            return Score(status="degenerate", detail="the map is constant")
         try:
             found = self.function(case, **self.settings)
         except Unscored as reason:
-            return Outcome(status=reason.status, detail=str(reason))
-        outcome = found if isinstance(found, Outcome) else Outcome(found)
+            return Score(status=reason.status, detail=str(reason))
+        outcome = found if isinstance(found, Score) else Score(found)
         return (
             outcome
             if math.isfinite(outcome.value)
-            else Outcome(status="failed", detail=f"it gave {outcome.value}")
+            else Score(status="failed", detail=f"it gave {outcome.value}")
         )
 
 
@@ -67,7 +67,7 @@ def as_metric(metric: str | Callable[..., Any], given: Mapping[str, Any], name: 
         if metric not in METRICS:
             raise unknown("metric", metric, METRICS)
         entry = METRICS[metric]
-        function = settings.resolve("metrics", entry.function)
+        function = settings.import_function("metrics", entry.function)
         changed = settings.changed(metric, function, given)
         return Metric(metric, function, changed, str(entry.version), frozenset(_NEEDS[entry.family]))
     if not callable(metric):

@@ -12,13 +12,13 @@ from xaibook.errors import InputError
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.inputs import as_tensor, checked_ids, checked_images, checked_targets
 from xaibook.explainers.method import as_method
-from xaibook.metrics.case import Case, Outcome
+from xaibook.metrics.case import Case, Score
 from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.metrics.metric import Metric, as_metric
 from xaibook.models.devices import BatchLimit
 from xaibook.models.engine import Precision, make_engine
 from xaibook.models.loading import ModelLike, load_model
-from xaibook.models.model import Model, borrowed
+from xaibook.models.model import Model, frozen_eval
 from xaibook.seeding import fingerprint
 from xaibook.settings import checked, declared
 
@@ -78,7 +78,7 @@ def score(
     images = maps[:, None] if images is None else _images(images, classifier, maps)
     candidates, ids = checked_targets(targets, len(maps)), checked_ids(ids, images)
 
-    def outcome(index: int, sample: Batch) -> Outcome:
+    def outcome(index: int, sample: Batch) -> Score:
         mask, ignored, its_boxes = (each[index] for each in regions)
         own = explainer(sample)[0].double() if explainer and "method" in chosen.needs else maps[index]
         return chosen(Case(own, mask, ignored, its_boxes, sample, explainer))
@@ -86,8 +86,8 @@ def score(
     same_sample: dict[Hashable, list[int]] = {}
     for index, image in enumerate(images):
         same_sample.setdefault((ids[index], fingerprint(image), str(candidates[index])), []).append(index)
-    outcomes: dict[int, Outcome] = {}
-    with borrowed(classifier):
+    outcomes: dict[int, Score] = {}
+    with frozen_eval(classifier):
         engine = make_engine(
             classifier, images, precision, tune=isinstance(metric, str) and "model" in chosen.needs
         )

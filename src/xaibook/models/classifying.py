@@ -12,8 +12,7 @@ from torch.nn.functional import cross_entropy
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.models.devices import fast_in_bf16
-from xaibook.models.fitting import Course, Optimiser, Schedule, fit
-from xaibook.models.snapshots import Snapshots
+from xaibook.models.fitting import Checkpoints, Optimiser, Schedule, TrainConfig, fit
 from xaibook.seeding import derive_seed
 
 Augment = Literal["none", "even", "rare_doubled"]
@@ -24,7 +23,7 @@ def train_classifier(
     network: nn.Module,
     train: Dataset,
     val: Dataset,
-    snapshots: Snapshots,
+    snapshots: Checkpoints,
     seed: int,
     label: str,
     progress: bool,
@@ -102,8 +101,8 @@ def train_classifier(
         }
 
     network.to(memory_format=torch.channels_last)
-    course = Course(epochs, steps, rate, decay, schedule, monitor, patience, enough, optimiser)
-    return fit(network, course, loss, validate, snapshots, seed=seed, label=label, progress=progress)
+    config = TrainConfig(epochs, steps, rate, decay, schedule, monitor, patience, enough, optimiser)
+    return fit(network, config, loss, validate, snapshots, seed=seed, label=label, progress=progress)
 
 
 def augmented(image: Tensor, boost: float = 1.0) -> Tensor:

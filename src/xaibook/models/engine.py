@@ -16,7 +16,7 @@ from xaibook.models.model import Model
 
 Precision = Literal["fp32", "bf16"]
 
-# How far a tuned copy's logits may be from the original's, as a share of the largest.
+# How far a fused copy's logits may be from the original's, as a share of the largest.
 AGREEMENT = 1e-4
 BF16_AGREEMENT = 0.05
 
@@ -40,7 +40,7 @@ def make_engine(model: Model, image: Tensor, precision: Precision = "fp32", *, t
     """Prepare a model for many passes.
 
     Args:
-        model: It must be borrowed.
+        model: Call inside `frozen_eval`.
         image: Only its shape counts, so no sample decides for another.
         precision: That of the engine's `fast` form.
         tune: False spares the time to tune, which a few passes would not repay.
@@ -48,7 +48,7 @@ def make_engine(model: Model, image: Tensor, precision: Precision = "fp32", *, t
     Returns:
         The model in its three forms.
     """
-    precise = fast = tuned(model, image) if tune else model
+    precise = fast = fused(model, image) if tune else model
     if precision == "bf16":
         fast = _view(precise, None)
         fast.autocast = torch.bfloat16
@@ -59,11 +59,11 @@ def make_engine(model: Model, image: Tensor, precision: Precision = "fp32", *, t
     return Engine(model, precise, fast)
 
 
-def tuned(model: Model, image: Tensor) -> Model:
+def fused(model: Model, image: Tensor) -> Model:
     """Make a faster copy of a model, and check its logits.
 
     Args:
-        model: It must be borrowed, and is left as it is.
+        model: Call inside `frozen_eval`. It is left as it is.
         image: Only its shape counts.
 
     Returns:

@@ -82,7 +82,7 @@ def in_batches(function: Callable[[Tensor], Tensor], inputs: Tensor, size: int =
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def frozen_eval(model: nn.Module) -> Iterator[None]:
     """Use `model` frozen and in evaluation mode, with autograd on, then give it back as it was."""
     modes = [(module, module.training) for module in model.modules()]
     weights = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]

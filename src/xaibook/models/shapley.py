@@ -1,7 +1,7 @@
 """ViT-Shapley's two networks, and their training (Covert, Kim and Lee, 2023)."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +11,9 @@ from torch.nn.functional import kl_div, pad
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, NotApplicable
-from xaibook.models.fitting import Course, Optimiser, fit
-from xaibook.models.heads import plain_vit
+from xaibook.models.attention import plain_vit
+from xaibook.models.fitting import Checkpoints, Optimiser, TrainConfig, fit
 from xaibook.models.model import Model
-from xaibook.models.snapshots import Snapshots
 from xaibook.seeding import derive_seed, global_seed
 
 VALIDATED = 256  # images
@@ -88,7 +87,7 @@ def fit_shapley(
     model: Model,
     train: Dataset,
     val: Dataset,
-    key: Sequence[object],
+    checkpoints: Callable[[str], Checkpoints],
     seed: int,
     progress: bool,
     *,
@@ -138,10 +137,10 @@ def fit_shapley(
 
         return fit(
             network.get_submodule(name).requires_grad_(),
-            Course(epochs, steps, rate, 1e-5, "one_cycle", "fit", None, optimiser=optimiser),
+            TrainConfig(epochs, steps, rate, 1e-5, "one_cycle", "fit", None, optimiser=optimiser),
             lambda _: on(train, torch.randint(len(train), (batch,))),
             validate,
-            Snapshots(name, *key),
+            checkpoints(name),
             seed=derive_seed(seed, name, "shapley"),
             label=f"ViT-Shapley's {name}",
             progress=progress,

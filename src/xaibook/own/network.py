@@ -15,8 +15,8 @@ from xaibook.errors import InputError, describe
 from xaibook.models import checkpoints
 from xaibook.models.devices import choose_device
 from xaibook.models.loading import ModelLike, load_model
-from xaibook.models.model import Model, borrowed
-from xaibook.models.outputs import with_logits
+from xaibook.models.model import Model, frozen_eval
+from xaibook.own.outputs import with_logits
 
 USUAL_SIDE = 224
 Shape = tuple[int, ...]
@@ -90,7 +90,7 @@ def likely_shapes(model: Model, size: int | None, stored_side: int | None) -> li
 def ready(model: Model, shapes: Sequence[Shape]) -> Ready:
     """Find the first of `shapes` that the model takes, and how to read what it returns."""
     errors = []
-    with borrowed(model), torch.no_grad():
+    with frozen_eval(model), torch.no_grad():
         for shape in (each for each in shapes if len(model.mean) in (1, each[0])):
             probe = model.place(torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)))
             try:

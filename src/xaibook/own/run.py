@@ -21,16 +21,15 @@ from xaibook.files import check_writable, replacing
 from xaibook.models.anatomy import Layout
 from xaibook.models.devices import choose_batch_size
 from xaibook.models.loading import ModelLike
-from xaibook.models.model import Model, borrowed
-from xaibook.own import network
+from xaibook.models.model import Model, frozen_eval
+from xaibook.own import audit_page, network
 from xaibook.own.choices import choose_methods, choose_metrics
+from xaibook.own.findings import Findings
 from xaibook.own.scoring import Scored, Scorer
-from xaibook.report import audit_page
+from xaibook.own.spreadsheet import write_csv
 from xaibook.report.comparisons import rate
 from xaibook.report.display import Shown
-from xaibook.report.findings import Findings
 from xaibook.report.names import class_name
-from xaibook.report.spreadsheet import write_csv
 from xaibook.settings import checked
 
 File = str | os.PathLike[str]
@@ -125,7 +124,7 @@ def audit_report(
                 " ".join([*dataset.notes[-1:], "No image has a label to explain. Give --labels."])
             )
 
-        with borrowed(ready.model):
+        with frozen_eval(ready.model):
             chosen, about_methods = choose_methods(methods, ready.model, first.image, cam)
             judges = choose_metrics(metrics, ready.model, min(ready.shape[1:]), annotated=annotated)
             plan = _named(

@@ -17,16 +17,16 @@ from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import describe
 from xaibook.experiments.collector import Collector, open_cache
 from xaibook.experiments.plan import Plan, Recipe
-from xaibook.experiments.table import COLUMNS, DTYPES, Row
 from xaibook.experiments.worker import Worker
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.catalog import CONTROLS
 from xaibook.explainers.method import Method
-from xaibook.metrics.case import Outcome
+from xaibook.metrics.case import Score
 from xaibook.models.devices import hardware
 from xaibook.models.engine import make_engine
 from xaibook.models.model import Model
 from xaibook.seeding import fingerprint
+from xaibook.store.table import COLUMNS, DTYPES, Row
 
 _LONG_RUN = 1800  # seconds
 _KEPT_IMAGES = 25  # in a longer audit, making the examples' maps again is a small share of the time
@@ -56,7 +56,7 @@ class _KeepingWorker(Worker):
         super().__init__(recipe, model, batch_size)
         self.kept: dict[tuple[str, int], dict[str, Tensor]] = {}
 
-    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Outcome]:
+    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Score]:
         made = super().maps(method, batch, timed=timed)
         for key, found in zip(zip(batch.ids, batch.targets, strict=True), made, strict=True):
             if isinstance(found, Tensor) and (key in self.kept or len(self.kept) < _KEPT_IMAGES):
@@ -65,7 +65,7 @@ class _KeepingWorker(Worker):
 
 
 class Scorer:
-    """Follows a plan with one borrowed model. Draws are seeded by an image's pixels, not its name."""
+    """Follows a plan with one frozen model. Draws are seeded by an image's pixels, not its name."""
 
     def __init__(self, plan: Plan, model: Model, batch_size: int) -> None:
         self.plan, self.model, (self.subject,) = plan, model, plan.subjects

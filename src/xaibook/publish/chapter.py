@@ -12,15 +12,7 @@ import pandas as pd
 from xaibook import paths
 from xaibook.datasets.catalog import load_dataset
 from xaibook.errors import DataMissing, unknown
-from xaibook.experiments.earlier import Earlier, lineage
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.recording import (
-    Recording,
-    check_replaceable,
-    compute_minutes,
-    paper_recordings,
-    read_intact,
-)
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.studies import Outcome, make_study
 from xaibook.experiments.training import Named, Trained, make_training
@@ -31,6 +23,14 @@ from xaibook.report import claims
 from xaibook.report.display import Shown
 from xaibook.report.ledger import ledger_table
 from xaibook.report.statistics import Estimate
+from xaibook.store.earlier import Earlier, lineage
+from xaibook.store.recording import (
+    Recording,
+    check_replaceable,
+    compute_minutes,
+    paper_recordings,
+    read_intact,
+)
 
 T = TypeVar("T")
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from xaibook import paths
-from xaibook.experiments.recording import compute_minutes, read_manifest
 from xaibook.publish.notebooks import Notebook, chapters
 from xaibook.publish.parameters import Parameters
 from xaibook.report.tables import table
+from xaibook.store.recording import compute_minutes, read_manifest
 
 _FILE = "costs.json"
 # Recorded chapters that are short enough to run again, which ties the recordings' times to the timing.

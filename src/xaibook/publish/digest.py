@@ -11,18 +11,18 @@ from docutils.nodes import make_id
 
 from xaibook import paths
 from xaibook.errors import InputError
-from xaibook.experiments.recording import (
+from xaibook.publish.notebooks import chapters
+from xaibook.report.claims import as_ledger
+from xaibook.report.ledger import anchor, badge, chip, complete, ledger_table, tally
+from xaibook.report.outcomes import OUTCOMES, VERDICTS
+from xaibook.report.published import read_published
+from xaibook.store.recording import (
     compute_minutes,
     paper_of,
     read_ledger,
     read_manifest,
     recorded_chapters,
 )
-from xaibook.publish.notebooks import chapters
-from xaibook.report.claims import as_ledger
-from xaibook.report.ledger import anchor, badge, chip, complete, ledger_table, tally
-from xaibook.report.outcomes import OUTCOMES, VERDICTS
-from xaibook.report.published import read_published
 
 PAPER_TITLES = {
     "transfer": "CNN or transformer",

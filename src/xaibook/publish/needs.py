@@ -50,7 +50,7 @@ class Needs:
 
     def check(self) -> None:
         """Raise one error that names all that is missing."""
-        from xaibook.models.weights import check_reachable
+        from xaibook.publish.weights import check_reachable
 
         fixes = [f"{item.name}: {item.fix}" for item in self.items() if item.fix]
         for name in (each for each in self._networks() if not _on_hand(each)):
@@ -70,7 +70,7 @@ class Needs:
 
 
 def _on_hand(name: str) -> bool:
-    from xaibook.models.weights import on_hand  # imports torch
+    from xaibook.publish.weights import on_hand  # imports torch
 
     return on_hand(name)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError
-from xaibook.experiments.recording import check_replaceable, read_intact
 from xaibook.files import check_writable
 from xaibook.publish.notebooks import Notebook, find_chapter
 from xaibook.publish.parameters import Parameters
+from xaibook.store.recording import check_replaceable, read_intact
 
 
 def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool) -> tuple[Path, Path | None]:

@@ -22,7 +22,8 @@ from xaibook.report.grids import agreement_plot, grid_plot
 from xaibook.report.ledger import ledger_table, verdict_list
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
 from xaibook.report.published import published, published_cells
-from xaibook.report.ranks import friedman_table, rank_agreement, rank_plot
+from xaibook.report.rank_diagram import rank_plot
+from xaibook.report.ranks import friedman_table, rank_agreement
 from xaibook.report.replicates import by_seed, detectable_gap, seed_estimate, seed_table
 from xaibook.report.rows import correct, over_seeds, select, with_seeds
 from xaibook.report.scores import Scores

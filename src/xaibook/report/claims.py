@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from xaibook.errors import InputError, unknown
-from xaibook.experiments.recording import paper_of
 from xaibook.report.outcomes import MOST_PLANNED, SOURCES, Criterion, needed, verdict
 from xaibook.report.published import read_published
 from xaibook.report.statistics import Estimate, as_published, decimals_for
+from xaibook.store.recording import paper_of
 
 COLUMNS = [
     *["paper", "id", "claim", "published", "measured", "low", "high", "n", "verdict", "reason"],

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from xaibook.errors import InputError
-from xaibook.experiments.table import decode_settings
 from xaibook.report.comparisons import LEAST_RESAMPLED, resamples
 from xaibook.report.statistics import Estimate
+from xaibook.store.table import decode_settings
 
-Measure = Literal["auroc", "aupr"]
+DetectionMeasure = Literal["auroc", "aupr"]
 
 
 def attack_readings(table: pd.DataFrame) -> pd.DataFrame:
@@ -31,7 +31,7 @@ def attack_readings(table: pd.DataFrame) -> pd.DataFrame:
     return rows.pivot(index="sample", columns=["read", "kind", "attack"], values="value").sort_index(axis=1)
 
 
-def detection(clean: Any, attacked: Any, measure: Measure = "auroc") -> Estimate:
+def detection(clean: Any, attacked: Any, measure: DetectionMeasure = "auroc") -> Estimate:
     """The area under the ROC curve, or the average precision, with a higher score read as attacked.
 
     Both have a row for each photo. If there is a column for each attack, the result is their mean.
@@ -52,7 +52,7 @@ def detection_gap(first: tuple[Any, Any], second: tuple[Any, Any]) -> Estimate:
     return _bootstrap(gap, *first, *second)[0]
 
 
-def detection_curve(clean: Any, attacked: Any, measure: Measure = "auroc") -> dict[float, Estimate]:
+def detection_curve(clean: Any, attacked: Any, measure: DetectionMeasure = "auroc") -> dict[float, Estimate]:
     """For one attack, the best recall at each rate of false alarms, or for "aupr" the best precision at
     each recall.
     """

@@ -56,7 +56,7 @@ def deletion_explorer(
     }
     options = {key: "".join(f"<option>{escape(x)}</option>" for x in each) for key, each in choices.items()}
     page, script = (
-        (files("xaibook.report") / f"explorer.{kind}").read_text("utf-8") for kind in ("html", "js")
+        (files("xaibook") / "templates" / f"explorer.{kind}").read_text("utf-8") for kind in ("html", "js")
     )
     body = page.format(content=escape(json.dumps(content)), steps=steps, start=-(-steps // 5), **options)
     return figure(f"{body}<script>{script}</script>", caption)

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from xaibook.errors import InputError
-from xaibook.experiments.table import CURVE_COLUMNS, KEY, decode_settings
 from xaibook.report.names import without_seed
+from xaibook.store.table import CURVE_COLUMNS, KEY, decode_settings
 
 TRAINING = "training"  # the column, and the index level, that counts a network's seeds from 0
 

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from xaibook.errors import InputError
-from xaibook.experiments.table import decode_settings
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.metrics.catalog import METRICS, MetricEntry
 from xaibook.report.names import backbone_title
@@ -25,8 +24,9 @@ from xaibook.report.statistics import (
     seed_interval,
     widened,
 )
+from xaibook.store.table import decode_settings
 
-Cell = tuple[str, str]  # a backbone and a method
+BackboneMethod = tuple[str, str]  # a backbone and a method
 
 
 class Scores:
@@ -82,14 +82,14 @@ class Scores:
             at: _interval(points[step], 0.95, (0, 1)) for step, at in enumerate(rows["fractions"].iloc[0])
         }
 
-    def gap(self, first: Cell, second: Cell, level: float = 0.95) -> Estimate:
+    def gap(self, first: BackboneMethod, second: BackboneMethod, level: float = 0.95) -> Estimate:
         """`first` less `second`, paired by sample. A degenerate map scores as the random control does."""
         one, other = self._ranked_values(*first).align(self._ranked_values(*second), join="inner")
         if self.entry.is_hit_rate:
             return _interval(one - other, level, (-1, 1), rate_gap_interval)
         return _interval(one - other, level, (-math.inf, math.inf))
 
-    def smallest_gap(self, pairs: Sequence[tuple[Cell, Cell]]) -> Estimate:
+    def smallest_gap(self, pairs: Sequence[tuple[BackboneMethod, BackboneMethod]]) -> Estimate:
         """The least of several gaps, with a Bonferroni-corrected interval. It needs all of them."""
         gaps = [self.gap(*pair, level=1 - 0.05 / len(pairs)) for pair in pairs]
         return extreme(gaps, np.min)

@@ -1,1 +1,0 @@
-"""Concepts inside a trained network: dictionaries, their traces, and the baselines beside them."""

@@ -1,0 +1,1 @@
+"""ASCENT-ViT: concept attention on patch tokens fused with a convolutional pyramid."""

@@ -1,0 +1,1 @@
+"""FaCT: B-cos networks, sparse autoencoders (SAEs) of their features, and the C² score."""

@@ -1,0 +1,216 @@
+"""From a pretrained ResNet-18 to a B-cos network in minutes on a CPU, with no labels.
+
+This is the book's own recipe. It stands in for the published networks, which took days to train.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torchvision
+from sklearn.linear_model import Ridge
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import parametrize
+from tqdm import trange
+
+from xaibook.errors import InputError, XaibookError
+from xaibook.models.model import Model, in_batches
+from xaibook.papers.fact.bcos import BcosConv, BcosNetwork, Gain, six_channels, unit_rows
+from xaibook.store.snapshots import Snapshots
+
+# For each stage: the kernels' learning rate, the steps at an effort of 1, and the batch.
+_COURSES = {
+    "stem": (1e-2, 120, 4),
+    "layer1": (3e-3, 150, 4),
+    "layer2": (2e-3, 150, 6),
+    "layer3": (1e-3, 150, 8),
+    "layer4": (4e-4, 100, 16),
+}
+
+
+def resnet_stages(resnet: Any) -> dict[str, nn.Module]:
+    stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.relu, resnet.maxpool)
+    return {"stem": stem} | {f"layer{i}": getattr(resnet, f"layer{i}") for i in range(1, 5)}
+
+
+def conv_norm_pairs(stage: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
+    """Each convolution's parent, its name there and that of the norm after it, in forward order."""
+    for parent in list(stage.modules()):
+        for name, after in pairwise(dict(parent.named_children())):
+            if isinstance(getattr(parent, name), nn.Conv2d | BcosConv):
+                yield parent, name, after
+
+
+def _skeleton(convolution: Callable[..., nn.Module], norm: Callable[[int], nn.Module]) -> BcosNetwork:
+    """ResNet-18's stages on six channels. The head only pools, until a classifier is appended."""
+    stages = resnet_stages(torchvision.models.resnet18())
+    for stage in stages.values():
+        for parent, name, after in conv_norm_pairs(stage):
+            old = getattr(parent, name)
+            inputs = 6 if old.in_channels == 3 else old.in_channels
+            setattr(parent, name, convolution(inputs, old.out_channels, old.kernel_size[0], old.stride[0]))
+            setattr(parent, after, norm(old.out_channels))
+    head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return BcosNetwork(stages | {"head": head}).eval().requires_grad_(False)
+
+
+def converted_resnet() -> BcosNetwork:
+    """The shape of what `distil` returns, at random weights."""
+    return _skeleton(BcosConv, Gain)
+
+
+def _plain(inputs: int, outputs: int, side: int, stride: int) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False)
+
+
+@torch.no_grad()
+def absorb_biases(model: Model, images: Tensor) -> BcosNetwork:
+    r"""A ResNet-18 with no bias (B = 1) that imitates `model`.
+
+    Each batch norm is merged into its convolution, which leaves a shift b. A pixel's six channels sum to 3,
+    so the stem takes b exactly. Elsewhere ridge regression finds the direction a with
+    :math:`a \cdot p \approx 1` on the patches p of `images`, and the kernel gains :math:`b\,a^T`.
+    """
+    source = torchvision.models.resnet18()
+    wanted = {key: value.shape for key, value in source.state_dict().items() if not key.startswith("fc.")}
+    given = {key: value for key, value in model.network.state_dict().items() if not key.startswith("fc.")}
+    if wanted != {key: value.shape for key, value in given.items()}:
+        raise InputError(f"Only a ResNet-18 can be converted, not {model.name}. Use resnet18.a1_in1k.")
+    source.load_state_dict(given, strict=False)
+    stages = nn.Sequential(*resnet_stages(source.to(images)).values())
+    network = _skeleton(_plain, nn.Identity).to(images)
+
+    shifts: dict[Any, Tensor] = {}
+    for (old, name, after), (new, _, _) in zip(
+        conv_norm_pairs(stages), conv_norm_pairs(network), strict=True
+    ):
+        norm, conv = getattr(old, after), getattr(new, name)
+        scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+        kernel = getattr(old, name).weight * scale[:, None, None, None]
+        shift = norm.bias - scale * norm.running_mean
+        if conv.in_channels == 6:
+            mean, std = model.mean.to(images), model.std.to(images)
+            kernel = torch.cat([kernel * (1 - mean) / std, -kernel * mean / std], 1)
+            kernel[:, :, 3, 3] += shift[:, None] / 3
+        elif conv.kernel_size == (1, 1):  # a shortcut feeds the same ReLU as the convolution before it
+            shifts[next(reversed(shifts))] += shift
+        else:
+            shifts[conv] = shift
+        conv.weight.copy_(kernel)
+
+    def absorb(conv: Any, inputs: tuple[Tensor]) -> None:
+        patches = _some_patches(inputs[0], conv.stride[0], 6000).cpu().double().numpy()
+        ridge = Ridge(0.1 * (patches**2).sum(0).mean() + 1e-12, fit_intercept=False)
+        direction = torch.from_numpy(ridge.fit(patches, [1.0] * len(patches)).coef_)
+        conv.weight += torch.outer(shifts[conv], direction.to(images)).view_as(conv.weight)
+
+    with ExitStack() as hooks:  # in one pass, so that each sees the layers before it already converted
+        for conv in shifts:
+            hooks.enter_context(conv.register_forward_pre_hook(absorb))
+        network(images)
+    return network
+
+
+def _some_patches(features: Tensor, stride: int, count: int) -> Tensor:
+    windows = functional.pad(features, (1, 1, 1, 1)).unfold(2, 3, stride).unfold(3, 3, stride)
+    windows = windows.permute(0, 2, 3, 1, 4, 5)
+    grid = windows.shape[:3]
+    return windows[torch.unravel_index(torch.randperm(grid.numel())[:count], grid)].flatten(1)
+
+
+def distil(
+    teacher: BcosNetwork, images: Tensor, effort: float = 1.0, snapshots: Snapshots | None = None
+) -> BcosNetwork:
+    """A network with B = 2 that imitates `absorb_biases`'s. It learns one stage at a time, from the outputs
+    of its own finished stages to the teacher's. `effort` multiplies the steps. With `snapshots`, an
+    interrupted run goes on after its last finished stage.
+    """
+    student = converted_resnet().to(images)
+    inputs = targets = six_channels(images).contiguous(memory_format=torch.channels_last)
+    done = 0
+    if snapshots and (latest := snapshots.latest()):
+        done, state = latest
+        student.load_state_dict(state["student"])
+        torch.set_rng_state(state["draws"])
+    for number, (name, (rate, steps, batch)) in enumerate(_COURSES.items(), 1):
+        taught, stage = teacher.stages.get_submodule(name), student.stages.get_submodule(name)
+        targets = in_batches(taught, targets)
+        if number > done:
+            _start(stage, taught, inputs[:32])
+            _imitate(name, stage, inputs, targets, rate, round(steps * effort), batch)
+            if snapshots:
+                snapshots.save(number, {"student": student.state_dict(), "draws": torch.get_rng_state()})
+        if name != "layer4":
+            inputs = in_batches(stage, inputs)
+    return student
+
+
+@torch.no_grad()
+def _start(stage: nn.Module, taught: nn.Module, inputs: Tensor) -> None:
+    """Take the teacher's directions, and the gains that bring each unit nearest to the teacher's."""
+    starts = {}
+    for (parent, name, after), (other, _, _) in zip(
+        conv_norm_pairs(stage), conv_norm_pairs(taught), strict=True
+    ):
+        conv, kernel = getattr(parent, name), getattr(other, name).weight
+        conv.weight.copy_(unit_rows(kernel))
+        starts[conv] = getattr(parent, after), kernel.flatten(1).norm(dim=1)
+
+    def match(conv: Any, given: tuple[Tensor], output: Tensor) -> None:
+        gain, lengths = starts[conv]
+        ratio = (output * conv.linear(given[0])).sum((0, 2, 3)) / output.square().sum((0, 2, 3))
+        gain.weight.copy_((lengths * ratio.nan_to_num(1, 1, 1)).clamp_min(1e-6))
+
+    with ExitStack() as hooks:
+        for conv in starts:
+            hooks.enter_context(conv.register_forward_hook(match))
+        stage(inputs)
+
+
+class _Unit(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return unit_rows(weight)
+
+
+class _Positive(nn.Module):
+    def forward(self, logarithm: Tensor) -> Tensor:
+        return logarithm.exp()
+
+    def right_inverse(self, gain: Tensor) -> Tensor:
+        return gain.log()
+
+
+@torch.enable_grad()
+def _imitate(
+    name: str, stage: nn.Module, inputs: Tensor, targets: Tensor, rate: float, steps: int, batch: int
+) -> None:
+    if not steps:
+        return
+    layers = [layer for layer in stage.modules() if isinstance(layer, BcosConv | Gain)]
+    for layer in layers:
+        parametrize.register_parametrization(
+            layer, "weight", _Positive() if isinstance(layer, Gain) else _Unit()
+        )
+    weights = list(stage.requires_grad_().parameters())
+    kernels, gains = ([each for each in weights if each.ndim == ndim] for ndim in (4, 1))
+    optimiser = torch.optim.Adam([{"params": kernels, "lr": rate}, {"params": gains, "lr": 0.02}], fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min((step + 1) / 8, (1 + math.cos(math.pi * step / steps)) / 2)
+    )
+    variance = targets.var()
+    for _ in trange(steps, desc=f"Distilling {name}", unit="step"):
+        chosen = torch.randperm(len(inputs))[:batch]
+        optimiser.zero_grad()
+        (functional.mse_loss(stage(inputs[chosen]), targets[chosen]) / variance).backward()
+        if not math.isfinite(nn.utils.clip_grad_norm_(weights, 1.0)):
+            raise XaibookError(f"Distilling {name} diverged. Give it more varied photos.")
+        optimiser.step()
+        schedule.step()
+    optimiser.zero_grad()
+    for layer in layers:
+        parametrize.remove_parametrizations(layer, "weight")
+    stage.requires_grad_(False)

@@ -1,0 +1,141 @@
+"""Choose a sample of concepts and their top photos, and trace each concept onto the encoders' grids."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from xaibook.datasets.sample import Dataset
+from xaibook.experiments.parts import PartResult, in_parts, split
+from xaibook.papers.fact.consistency import LEAST_IMAGES, on_grid, top_images
+from xaibook.papers.fact.craft import Craft
+from xaibook.papers.fact.crp import Crp
+from xaibook.papers.fact.measures import count_for_share
+from xaibook.papers.fact.passes import batches, over
+from xaibook.seeding import derive_seed, global_seed
+
+ALL = -1  # in place of a class: a concept that all classes share
+MATCHED_AREA = 0.1
+ConceptSource = Literal["fact", "channels", "crp", "craft", "class_marker"]
+Selection = dict[int, dict[str, float]]  # each concept's activation in its top photos, strongest first
+
+
+class Concepts(Protocol):
+    def activations(self, images: Tensor) -> Tensor: ...
+    def batch_maps(self, images: Tensor, concepts: Sequence[Sequence[int]]) -> list[Tensor]: ...
+
+
+class ClassMarker:
+    """A control that is active on every image that it is shown, and points nowhere."""
+
+    def activations(self, images: Tensor) -> Tensor:
+        return 1 + torch.rand(len(images), 1) / 1000  # the selection needs an order
+
+    def batch_maps(self, images: Tensor, concepts: Sequence[Sequence[int]]) -> list[Tensor]:
+        return list(torch.ones_like(images[:, :1]))
+
+
+def by_photo(selection: Selection) -> dict[str, list[int]]:
+    """List each photo's concepts. Photos with equally many are neighbours, so no backward pass is wasted."""
+    wanted = defaultdict(list)
+    for concept, top in selection.items():
+        for name in top:
+            wanted[name].append(concept)
+    return dict(sorted(wanted.items(), key=lambda item: -len(item[1])))
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """Traces the concepts of one `source`, for encoders whose features have the sizes `grids`.
+
+    A group's result has its `selection`, its count of `eligible` concepts, and its `traces` in parts. Those
+    follow the order of `by_photo`, with each photo's `labels`, and for each of its concepts the map's
+    `extents` and by encoder the `weights` of the map and of its top pixels, as (2, *grid).
+    """
+
+    source: ConceptSource
+    grids: Mapping[str, tuple[int, ...]]
+    seed: int
+
+    def concepts(self, model: Any, examples: Dataset | None, device: torch.device) -> Concepts:
+        """Build the concepts of `model`. CRAFT fits those of one class to its `examples`."""
+        if examples is not None:
+            return Craft(model, torch.stack([each.image for each in examples.loaded()]).to(device))
+        return (
+            Crp(model) if self.source == "crp" else ClassMarker() if self.source == "class_marker" else model
+        )
+
+    def shared(self, model: nn.Module, data: Dataset, count: int, device: torch.device) -> PartResult:
+        """Trace `count` concepts that all classes share."""
+        label = f"Activating {self.source}"
+        parts = in_parts(label, self._activate, model, [(some,) for some in split(data)], device)
+        with global_seed(derive_seed(self.seed, str(ALL), "concepts")):
+            result = _select(torch.cat([part["activations"] for part in parts]), data.ids, count)
+        wanted = by_photo(result["selection"])
+        jobs = [(some, [wanted[name] for name in some.ids]) for some in split(data.only(list(wanted)))]
+        return result | {"traces": in_parts(f"Tracing {self.source}", self._trace, model, jobs, device)}
+
+    def of_class(
+        self,
+        model: nn.Module,
+        group: int,
+        data: Dataset,
+        examples: Dataset | None,
+        count: int,
+        device: torch.device,
+    ) -> PartResult:
+        """Trace `count` concepts of the class `group`, whose photos are `data`."""
+        concepts, data = self.concepts(model, examples, device), data.loaded()
+        with global_seed(derive_seed(self.seed, str(group), "concepts")):
+            result = _select(over(concepts.activations, data, device)[0], data.ids, count)
+        wanted = by_photo(result["selection"])
+        some = data.only(list(wanted))
+        return result | {"traces": [self.trace(concepts, some, [*wanted.values()], device)] if wanted else []}
+
+    def trace(
+        self, concepts: Concepts, data: Dataset, wanted: list[list[int]], device: torch.device
+    ) -> PartResult:
+        """Trace the `wanted` concepts of each photo."""
+        labels, extents, weights = list[Any](), [], defaultdict(list)
+        for images, batch_labels in batches(data, device):
+            here = slice(len(labels), len(labels) + len(images))
+            labels += batch_labels
+            for name, maps in zip(data.ids[here], concepts.batch_maps(images, wanted[here]), strict=True):
+                extents.append(count_for_share(maps) / maps[0].numel())
+                both = torch.stack([maps, top_pixels(maps, derive_seed(self.seed, name, "ties"))], 1)
+                for encoder, grid in self.grids.items():
+                    weights[encoder].append(on_grid(both.flatten(0, 1), grid).unflatten(0, (-1, 2)).cpu())
+        stacked = {encoder: torch.cat(each) for encoder, each in weights.items()}
+        return {"labels": labels, "extents": torch.cat(extents), "weights": stacked}
+
+    def _activate(self, model: nn.Module, data: Dataset, device: torch.device) -> PartResult:
+        return {"activations": over(self.concepts(model, None, device).activations, data, device)[0]}
+
+    def _trace(
+        self, model: nn.Module, data: Dataset, wanted: list[list[int]], device: torch.device
+    ) -> PartResult:
+        return self.trace(self.concepts(model, None, device), data, wanted, device)
+
+
+def _select(activations: Tensor, ids: list[str], count: int) -> PartResult:
+    """Draw `count` of the concepts that have enough photos, by the global generator."""
+    tops = {j: top_images(activations[:, j]) for j in torch.randperm(activations.shape[1]).tolist()}
+    eligible = [j for j, top in tops.items() if len(top) >= LEAST_IMAGES]
+    selection = {
+        j: dict(zip((ids[at] for at in tops[j].tolist()), activations[tops[j], j].tolist(), strict=True))
+        for j in eligible[:count]
+    }
+    return {"selection": selection, "eligible": len(eligible)}
+
+
+def top_pixels(maps: Tensor, seed: int) -> Tensor:
+    """Put 1 on each map's highest pixels, with ties in a seeded random order."""
+    order = torch.randperm(maps[0].numel(), generator=torch.Generator().manual_seed(seed)).to(maps.device)
+    values, count = maps.flatten(1)[:, order], round(MATCHED_AREA * len(order))
+    lowest = values.topk(max(count, 1), sorted=False).values.amin(1, keepdim=True)  # far quicker than a sort
+    above, tied = values > lowest, values == lowest
+    top = above | (tied & (tied.cumsum(1) <= count - above.sum(1, keepdim=True)))
+    return torch.zeros_like(values).index_copy(1, order, top.to(values)).view(maps.shape)

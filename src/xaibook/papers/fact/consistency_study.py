@@ -1,0 +1,284 @@
+"""The studies behind the C²-score: an encoder's view of the test photos, and a set of concepts under it."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import pandas as pd
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xaibook.datasets.sample import Dataset
+from xaibook.errors import DataMissing, InputError
+from xaibook.experiments.parts import PartResult, in_parts, joined, resumed
+from xaibook.experiments.studies import Outcome, StudyLoader
+from xaibook.models import dino
+from xaibook.models.loading import load_model
+from xaibook.papers.fact.concept_tracing import ALL, ConceptSource, Selection, Tracer, by_photo
+from xaibook.papers.fact.consistency import (
+    LEAST_IMAGES,
+    c2_score,
+    concept_consistency,
+    mean_cosine,
+    on_grid,
+    random_map,
+    region_means,
+    top_images,
+)
+from xaibook.papers.fact.dictionary_study import OnBackbone, from_cache
+from xaibook.papers.fact.passes import over, over_in_parts
+from xaibook.papers.fact.traces import Fact
+from xaibook.seeding import derive_seed, fingerprint, global_seed
+
+DRAWS = 3  # of the random concept
+MATCHED_IMAGES = 10
+
+
+class _Encoded(NamedTuple):
+    """What scoring needs of an encoder. It is read once a study: ImageNet's features take 10 GB."""
+
+    features: Callable[[list[str]], Tensor]
+    grid: tuple[int, ...]
+    centre: Tensor
+    baseline: pd.Series
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderStudy(OnBackbone):
+    """An encoder's mean feature (`centre`), and the random concept's consistency (`baselines`) over all
+    classes and within each. The photos' features stay in the cache, as its weights.
+    """
+
+    kind = "encoder"
+    version = 1
+    encoder: str = dino.NAME
+    side: int = 224
+
+    def features(self, ids: list[str], device: torch.device) -> Tensor:
+        model = dino.load_dino(self.side) if self.encoder == dino.NAME else load_model(self.encoder)
+        photos = self.bcos().photos(size=self.side).only(ids)
+        return over_in_parts(f"Encoding with {self.encoder}", self._encode, model, photos, device)[
+            0
+        ].contiguous()
+
+    def _encode(self, model: Any, images: Tensor) -> Tensor:
+        images = model.normalised(functional.interpolate(images, self.side, mode="bilinear"))
+        (last,) = model.network.forward_intermediates(images, indices=1, norm=True, intermediates_only=True)
+        return last.half()
+
+    def run(self, device: torch.device) -> Outcome:
+        data = self.bcos().photos()
+        features, rows = self.features(data.ids, device), []
+        centre = torch.stack([each.double().mean((1, 2)) for each in features]).mean(0)
+        own = _lookup(data.ids, features)
+        for group, ids in {ALL: data.ids, **_by_class(data)}.items():
+            rows += [
+                resumed((group, draw), partial(self._baseline, group, draw, ids, own, centre))
+                for draw in range(DRAWS)
+            ]
+        tables = {
+            "baselines": pd.DataFrame(rows),
+            "centre": pd.DataFrame({"channel": range(len(centre)), "mean": centre.numpy()}),
+        }
+        return Outcome(tables, weights=safetensors.torch.save({"features": features}))
+
+    def recheck(
+        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
+    ) -> dict[str, pd.DataFrame]:
+        group, ids = draws.choice(sorted(_by_class(self.bcos().photos()).items()))
+        row = self._baseline(group, 0, ids, lambda some: self.features(some, device), _centre(recorded(self)))
+        return {"baselines": pd.DataFrame([row])}
+
+    def _baseline(
+        self, group: int, draw: int, ids: list[str], features: Callable[[list[str]], Tensor], centre: Tensor
+    ) -> dict[str, Any]:
+        def noise(name: str) -> Tensor:
+            seed = derive_seed(self.seed, name, f"random concept {draw}")
+            return random_map(self.side, torch.Generator().manual_seed(seed))
+
+        if group != ALL:
+            ids = [ids[at] for at in top_images(torch.stack([noise(name).sum() for name in ids]))]
+        seen = features(ids)
+        maps = torch.cat([on_grid(noise(name)[None], seen.shape[2:]) for name in ids])
+        found = concept_consistency(seen, maps, maps.sum((1, 2)), centre)
+        return {"group": group, "draw": draw, "consistency": found}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConsistencyStudy(OnBackbone):
+    """A seeded sample of concepts: their top photos (`photos`), and their `scores` under each encoder.
+
+    A score's `variant` is "plain", or a control: the maps "shuffled" among the concept's photos, or "flat";
+    its top "ten" photos; each map's top "tenth" of the pixels; both, as "matched"; or "raw", not centred.
+
+    Attributes:
+        source: Whose concepts. CRP and CRAFT are those of the standard network's layer4.
+        concepts: How many to score.
+        encoders: DINOv2, or timm names.
+        side: The size at which the encoders see the photos.
+        craft_photos: The training photos of each class that CRAFT is fitted on.
+    """
+
+    kind = "consistency"
+    version = 4
+    source: ConceptSource
+    concepts: int
+    encoders: Sequence[str] = (dino.NAME,)
+    side: int = 224
+    craft_photos: int = 20
+
+    def builds_on(self) -> dict[str, int]:
+        return super().builds_on() | {"study encoder": EncoderStudy.version}
+
+    def run(self, device: torch.device) -> Outcome:
+        find, data, encoded = from_cache(device), self.bcos().photos(), {}
+        model = self._model(find, device)
+        for encoder in self.encoders:
+            outcome = find(self._seen_by(encoder))
+            encoded[encoder] = self._encoded(outcome, data.ids, outcome.state()["features"])
+        tracer = self._tracer(encoded)
+        if self.source in ("craft", "class_marker"):
+            groups, examples = _by_class(data), self._examples()
+            count = math.ceil(self.concepts / len(groups))
+            jobs = [(group, data.only(ids), examples(group), count) for group, ids in groups.items()]
+            traced = dict(
+                zip(
+                    groups,
+                    in_parts(f"Tracing {self.source}", tracer.of_class, model, jobs, device),
+                    strict=True,
+                )
+            )
+        else:
+            traced = {ALL: tracer.shared(model, data, self.concepts, device)}
+        scored = [
+            self._score(group, each["selection"], each["traces"], encoded)
+            for group, each in traced.items()
+            if each["selection"]
+        ]
+        if not scored:
+            raise InputError(
+                f"No {self.source} concept is active on {LEAST_IMAGES} photos. Score more photos."
+            )
+        tables = {name: joined(scored, name) for name in scored[0]}
+        return Outcome(tables, {"eligible": sum(each["eligible"] for each in traced.values())})
+
+    def recheck(
+        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
+    ) -> dict[str, pd.DataFrame]:
+        """One concept on its recorded photos, under the first encoder."""
+        data, model = self.bcos().photos(), self._model(recorded, device)
+        (group, concept), rows = draws.choice(
+            list(recorded(self).tables["photos"].groupby(["group", "concept"]))
+        )
+        if not set(ids := list(rows["sample"])) <= set(data.ids):
+            raise DataMissing(f"This copy of {data.name} lacks some of their photos.")
+        group, concept, data, encoder = (
+            int(group),
+            int(concept),
+            data.only(ids),
+            self._seen_by(self.encoders[0]),
+        )
+        encoded = {encoder.encoder: self._encoded(recorded(encoder), ids, encoder.features(ids, device))}
+        tracer = self._tracer(encoded)
+        concepts = tracer.concepts(model, self._examples()(group), device)
+        with global_seed(self.seed):
+            strengths = over(concepts.activations, data, device)[0][:, concept].tolist()
+        trace = tracer.trace(concepts, data, [[concept]] * len(ids), device)
+        return self._score(group, {concept: dict(zip(ids, strengths, strict=True))}, [trace], encoded)
+
+    def _seen_by(self, encoder: str) -> EncoderStudy:
+        return EncoderStudy(backbone=self.backbone, encoder=encoder, side=self.side, seed=self.seed)
+
+    def _encoded(self, outcome: Outcome, ids: list[str], features: Tensor) -> _Encoded:
+        rows = outcome.tables["baselines"]
+        baseline = rows[(rows["group"] == ALL) != (self.source == "craft")]["consistency"]
+        return _Encoded(_lookup(ids, features), tuple(features.shape[2:]), _centre(outcome), baseline)
+
+    def _tracer(self, encoded: Mapping[str, _Encoded]) -> Tracer:
+        return Tracer(self.source, {encoder: each.grid for encoder, each in encoded.items()}, self.seed)
+
+    def _model(self, find: StudyLoader, device: torch.device) -> nn.Module:
+        """Load the network that holds the concepts."""
+        if self.source == "fact":
+            return self.fact(find, device)
+        if self.source == "channels":
+            return Fact(find(self.bcos()).model(), self.layer).to(device)
+        return nn.Identity() if self.source == "class_marker" else self.bcos().standard_model(device)
+
+    def _examples(self) -> Callable[[int], Dataset | None]:
+        """Map a class to the training photos that CRAFT is fitted on. Other sources have none."""
+        if self.source != "craft":
+            return lambda _: None
+        train = self.bcos().photos(training=True)
+        members = _by_class(train)
+        return lambda group: train.only(members[group][: self.craft_photos])
+
+    def _score(
+        self, group: int, selection: Selection, traces: Sequence[PartResult], encoded: Mapping[str, _Encoded]
+    ) -> dict[str, pd.DataFrame]:
+        wanted = by_photo(selection)
+        labels = dict(zip(wanted, (label for part in traces for label in part["labels"]), strict=True))
+        pairs = ((concept, name) for name, own in wanted.items() for concept in own)
+        places = {pair: at for at, pair in enumerate(pairs)}
+        extents = torch.cat([part["extents"] for part in traces]).tolist()
+        photos = [
+            [group, concept, name, labels[name], strength, extents[places[concept, name]]]
+            for concept, top in selection.items()
+            for name, strength in top.items()
+        ]
+        scores = []
+        for encoder, seen in encoded.items():
+            weights = torch.cat([part["weights"][encoder] for part in traces])
+            for concept, top in selection.items():
+                maps = weights[[places[concept, name] for name in top]]
+                seed = derive_seed(self.seed, f"{group} {concept}", "shuffle")
+                variants = resumed(
+                    fingerprint(encoder, seed, top, maps), partial(_variants, seen, top, maps, seed)
+                )
+                for variant, value in variants.items():
+                    score = math.nan if variant == "raw" else c2_score(value, seen.baseline)
+                    scores.append([group, concept, encoder, variant, value, score])
+        return {
+            "photos": pd.DataFrame(
+                photos, columns=["group", "concept", "sample", "label", "activation", "extent"]
+            ),
+            "scores": pd.DataFrame(
+                scores, columns=["group", "concept", "encoder", "variant", "consistency", "c2"]
+            ),
+        }
+
+
+def _variants(encoded: _Encoded, top: dict[str, float], maps: Tensor, seed: int) -> dict[str, float]:
+    own, tenth = maps.unbind(1)
+    cycle = torch.randperm(len(maps), generator=torch.Generator().manual_seed(seed))
+    shuffled = torch.empty_like(own).index_copy(0, cycle, own[cycle.roll(1)])  # no photo keeps its own
+    kinds = {"plain": own, "shuffled": shuffled, "flat": torch.ones_like(own), "tenth": tenth}
+    raw = region_means(encoded.features(list(top)), torch.stack([*kinds.values()], 1))
+    means = dict(zip(kinds, (raw - encoded.centre).unbind(1), strict=True))
+    means |= {"ten": means["plain"][:MATCHED_IMAGES], "matched": means["tenth"][:MATCHED_IMAGES]}
+    strengths = torch.tensor([*top.values()])
+    return {
+        name: mean_cosine(each, strengths[: len(each)]) for name, each in (means | {"raw": raw[:, 0]}).items()
+    }
+
+
+def _by_class(data: Dataset) -> dict[int, list[str]]:
+    members = defaultdict[Any, list[str]](list)
+    for name in data.ids:
+        members[data.label(name)].append(name)
+    return dict(sorted(members.items()))
+
+
+def _lookup(ids: list[str], values: Tensor) -> Callable[[list[str]], Tensor]:
+    places = {name: at for at, name in enumerate(ids)}
+    return lambda some: values if some == ids else values[[places[name] for name in some]]
+
+
+def _centre(outcome: Outcome) -> Tensor:
+    return torch.tensor(outcome.tables["centre"]["mean"].tolist())

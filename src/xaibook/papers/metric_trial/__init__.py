@@ -1,0 +1,1 @@
+"""The metrics on trial: how each scores maps of known quality."""

@@ -1,0 +1,1 @@
+"""The CNN-versus-transformer benchmark: seven families of network at one size."""

@@ -1,0 +1,1 @@
+"""The wafer-map audit: its four networks."""

@@ -1,0 +1,135 @@
+"""CRP, CRAFT, the rival rankings and the naming, against closed forms and other libraries."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers
+from bcos_helpers import small_fact
+from helpers import random_images, small_cnn
+from sklearn.decomposition import non_negative_factorization
+from torch.nn import functional
+
+import xaibook as xb
+from xaibook.papers.fact.craft import Craft, crops
+from xaibook.papers.fact.crp import Crp
+from xaibook.papers.fact.importance import saliency, sobol, total_indices
+from xaibook.papers.fact.naming import clip_describer, word_scores
+
+
+def small_resnet():
+    network = timm.create_model(
+        "test_resnet", block=timm.models.resnet.BasicBlock, stem_type="", avg_down=False
+    )
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.weight.data.uniform_(0.5, 1.5)
+            layer.bias.data.normal_(0, 0.1)
+            layer.running_var.uniform_(0.5, 1.5)
+    return xb.load_model(network.double().eval().requires_grad_(False))
+
+
+def test_crp_equals_relevance_handed_back_layer_by_layer():
+    model, image = small_resnet(), random_images(1, 64)[0].double()
+    network, tape = model.network, []
+
+    def through(function, x):
+        """The rule that shares the outputs' relevance among x, in proportion to their parts of each."""
+        z, pull = torch.func.vjp(function, x)
+        return lambda relevance: x * pull((relevance / z).nan_to_num(0, 0, 0))[0]
+
+    def z_plus(conv, norm, x):
+        scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+        weight, bias = conv.weight * scale[:, None, None, None], norm.bias - scale * norm.running_mean
+        return through(
+            lambda x: functional.conv2d(x, weight.relu(), bias.relu(), conv.stride, conv.padding), x
+        )
+
+    start = network.bn1(network.conv1(image[None])).relu()
+    x = network.maxpool(start)
+    for block in (getattr(network, f"layer{i}")[0] for i in range(1, 5)):
+        hidden = block.bn1(block.conv1(x)).relu()
+        parts = block.bn2(block.conv2(hidden)), block.downsample(x) if block.downsample else x
+        tape.append((block, x, hidden, parts))
+        x = sum(parts).relu()
+    concept = int(x.sum((0, 2, 3)).argmax())
+    relevance = x * (torch.arange(x.shape[1]) == concept)[:, None, None]
+    for block, before, hidden, parts in reversed(tape):
+        main, skip = (relevance * part / sum(parts) for part in parts)
+        main = z_plus(block.conv1, block.bn1, before)(z_plus(block.conv2, block.bn2, hidden)(main))
+        relevance = main + (z_plus(*block.downsample, before)(skip) if block.downsample else skip)
+    relevance = through(network.maxpool, start)(relevance).sum(1, keepdim=True)
+    box = torch.ones(1, 1, 7, 7).double()
+    flat = through(lambda x: functional.conv2d(x, box, stride=2, padding=3), torch.ones_like(image[None, :1]))
+
+    crp = Crp(model)
+    torch.testing.assert_close(crp.activations(image[None]), x.sum((2, 3)))
+    torch.testing.assert_close(crp.maps(image, [0, concept])[1], flat(relevance)[0, 0])
+    assert flat(relevance).abs().sum() > 0.01
+
+
+def test_crafts_crops_and_codes():
+    image = torch.rand(3, 224, 224)
+    assert len(crops(image)) == 16
+    enlarged = functional.interpolate(image[None, :, 51:115, 102:166], 224, mode="bilinear")
+    torch.testing.assert_close(crops(image)[6], enlarged[0])
+
+    model, images = small_resnet(), random_images(3, 64).double()
+    craft = Craft(model, images[:2], 3)
+    vectors = model.network.forward_features(images[2:])[0].flatten(1).T.numpy()
+    solved = non_negative_factorization(vectors, H=craft.directions, update_H=False, tol=1e-12, max_iter=9999)
+    assert np.allclose(craft.codes(images[2:])[0].flatten(1).T, solved[0], atol=1e-5)
+    torch.testing.assert_close(craft.maps(images[2], [2]).mean() * 4, craft.activations(images[2:])[0, 2])
+
+
+def test_crp_needs_a_resnet():
+    with pytest.raises(xb.XaibookError, match="need a ResNet"):
+        Crp(xb.load_model(small_cnn()))
+
+
+def test_total_indices_of_ishigamis_function():
+    def ishigami(unit):
+        a, b, c = (torch.pi * (2 * unit - 1)).T
+        return a.sin() + 7 * b.sin() ** 2 + 0.1 * c**4 * a.sin()
+
+    assert total_indices(ishigami, 3, 8192, 0).tolist() == pytest.approx([0.5576, 0.4424, 0.2437], abs=0.01)
+
+
+def test_under_a_linear_head_the_rival_rankings_have_closed_forms():
+    model = small_fact("late")
+    codes = model.codes(random_images(1).double())
+    shares = model.contributions(codes, [1])[0]
+    assert (shares == 0).any()
+    expected = shares.square() / shares.square().sum()
+    torch.testing.assert_close(sobol(model, codes[0], 1, 512, 0), expected, atol=0.03, rtol=0)
+    slopes = model.dictionary.decoder @ model.back[0][2].weight[1]
+    torch.testing.assert_close(saliency(model, codes[0], 1), slopes.abs())
+
+
+def test_a_concept_gets_its_own_word_and_not_the_commonest():
+    words = torch.tensor([[0.6, 0.39, 0.01]] * 2 + [[0.6, 0.01, 0.39]] * 2).double()
+    scores = word_scores(torch.tensor([[2.0, 0], [1, 0], [0, 1], [0, 2]]), words, top=2)
+    assert scores.argmax(1).tolist() == [1, 2]
+    own, other = ((1 - 0.998 * (1 - q)) * (1 - 0.97 * (1 - q)) for q in (0.39, 0.01))
+    assert scores[0].tolist() == pytest.approx(
+        np.log([1, *np.divide([own, other], (own + other) / 2)]), abs=1e-4
+    )
+
+
+def test_clips_words_are_transformers_own_at_a_temperature_of_ten(tmp_path):
+    tokens = ["<|startoftext|>", "<|endoftext|>", *"abc", *(f"{letter}</w>" for letter in "abc")]
+    tokeniser = transformers.CLIPTokenizer({token: at for at, token in enumerate(tokens)}, [])
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(
+        text_config=small | {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1},
+        vision_config=small | {"image_size": 16, "patch_size": 8},
+        logit_scale_init_value=float(np.log(10)),
+    )
+    clip, words, images = transformers.CLIPModel(config).eval(), ["a", "cab", "bc"], random_images(2)
+    clip.save_pretrained(tmp_path)
+    tokeniser.save_pretrained(tmp_path)
+    prepare = transformers.CLIPImageProcessor(do_resize=False, do_center_crop=False, do_rescale=False)
+    inputs = {**tokeniser(words, padding=True, return_tensors="pt"), **prepare(images, return_tensors="pt")}
+    found = clip_describer(str(tmp_path), words, torch.device("cpu"))(images)
+    torch.testing.assert_close(found, clip(**inputs).logits_per_image.softmax(1))
+    assert found.std(1).min() > 0.01

@@ -1,0 +1,84 @@
+"""FaCT's studies, small, against the definitions written out with the public functions."""
+
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from study_helpers import AT, BACKBONE, ENCODER
+
+import xaibook as xb
+from xaibook.experiments.studies import make_study
+from xaibook.papers.fact.consistency import top_images
+from xaibook.papers.fact.dictionary_study import from_cache
+
+CPU = torch.device("cpu")
+
+
+def perform(kind, **settings):
+    return from_cache(CPU)(make_study(kind, settings))
+
+
+@pytest.mark.slow
+def test_the_rows_follow_their_definitions_and_a_recheck_finds_them_again():
+    backbone, trained = perform("bcos", **BACKBONE), perform("dictionary", **AT)
+    model, data = xb.Fact(backbone.model(), "layer2", trained.model()), backbone.study.photos()
+    images = torch.stack([sample.image for sample in data])
+    activations = model.activations(images)
+    assert trained.tables["photos"]["logit"].tolist() == pytest.approx(
+        model(images).amax(1).tolist(), rel=1e-3
+    )
+    assert trained.tables["concepts"]["active"].tolist() == (activations > 0).double().mean(0).tolist()
+
+    scored = perform("consistency", **AT, source="fact", concepts=1, encoders=[ENCODER], side=64)
+    rows = scored.tables["scores"].set_index("variant")
+    concept, encoder = int(rows["concept"].iloc[0]), xb.load_model(ENCODER).requires_grad_(False)
+    features, top = (
+        encoder.network.forward_features(encoder.normalised(images)),
+        top_images(activations[:, concept]),
+    )
+    maps = torch.cat([model.maps(image, [concept]) for image in images[top]])
+    tenth = maps >= maps.flatten(1).quantile(0.9, 1)[:, None, None]
+    for variant, each in {"plain": maps, "flat": torch.ones_like(maps), "tenth": tenth}.items():
+        expected = xb.concept_consistency(
+            features[top], each, activations[top, concept], features.mean((0, 2, 3))
+        )
+        assert rows.loc[variant, "consistency"] == pytest.approx(expected, abs=1e-3)
+    baselines = perform("encoder", backbone=BACKBONE, encoder=ENCODER, side=64).tables["baselines"]
+    chance = baselines.query("group == -1")["consistency"].mean()
+    assert chance == pytest.approx(-1 / 11, abs=0.02)  # centring on n photos gives about -1 / (n - 1)
+    assert rows.loc["plain", "c2"] == pytest.approx(rows.loc["plain", "consistency"] - chance)
+    assert rows.loc["shuffled", "c2"] != rows.loc["plain", "c2"]
+
+    deleted = perform("concept_deletion", **AT, n=1, n_sobol=1, designs=2, steps=2)
+    ends = deleted.tables["curves"].query("step == 2").groupby("spared")
+    always = (activations > 0).all(0).float()
+    left = model(images[:1], always)[0, model(images[:1]).argmax()].item()
+    assert left != 0
+    assert ends.get_group(True)["logit"].tolist() == pytest.approx([left] * 5, rel=1e-3)
+    assert ends.get_group(False)[["logit", "correct"]].to_numpy() == pytest.approx(np.array([[0, 0.1]] * 5))
+
+    for outcome in (backbone, trained, scored, deleted):
+        for title, fresh in outcome.study.recheck(from_cache(CPU), 1, random.Random(0), CPU).items():
+            names = list(fresh.select_dtypes(exclude="floating"))
+            stored = fresh[names].merge(outcome.tables[title])[list(fresh)]
+            assert len(fresh)
+            pd.testing.assert_frame_equal(fresh, stored, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("bcos", {"network": "bcos_resnet5"}, "Did you mean 'bcos_resnet50'"),
+        ("bcos", {"data": "photos"}, "no training split"),
+        ("bcos", {"data": "imagenette"}, "xaibook data get imagenette"),
+        ("dictionary", AT | {"dictionary": {"size": 8}}, "a size, a k and steps"),
+        ("dictionary", AT | {"dictionary": AT["dictionary"] | {"rat": 1}}, "Did you mean 'rate'"),
+        ("dictionary", AT | {"dictionary": AT["dictionary"] | {"held_out": 10}}, "leaves none"),
+        ("naming", AT | {"namer": ENCODER, "words": ["fur"]}, "Name a CLIP"),
+    ],
+)
+def test_bad_settings_are_refused(kind, settings, message):
+    with pytest.raises(xb.XaibookError, match=message):
+        perform(kind, **settings)
