@@ -72,10 +72,11 @@ def audit(
     batch_size: Annotated[int | None, typer.Option(min=1, help="By default it suits the device.")] = None,
 ) -> None:
     """Find out which explanation methods beat the controls on your model and your images."""
-    means, stds = _numbers("--mean", mean), _numbers("--std", std)  # before the slow import
+    means = _numbers("--mean", mean)  # before the slow import
+    stds = _numbers("--std", std)
     from xaibook.own.run import audit_report
 
-    found = audit_report(
+    report = audit_report(
         model,
         folder,
         out,
@@ -96,12 +97,12 @@ def audit(
         device=device,
         batch_size=batch_size,
     )
-    print(f"\n{found.finding}\n\nReport: {out / 'report.html'}\nScores: {out / 'scores.csv'}")
+    print(f"\n{report.finding}\n\nReport: {out / 'report.html'}\nScores: {out / 'scores.csv'}")
 
 
 def _numbers(option: str, text: str | None) -> list[float] | None:
     try:
-        return None if text is None else [float(each) for each in text.split(",")]
+        return None if text is None else [float(word) for word in text.split(",")]
     except ValueError as error:
         raise InputError(f"{option} takes numbers separated by commas, not {text!r}.") from error
 
@@ -137,7 +138,7 @@ def run(
     from xaibook.publish.running import dry_run, run_chapter
 
     given = {"profile": profile, "device": device, "precision": precision, "scheduler": scheduler}
-    given |= dict(each.partition("=")[::2] for each in parameter or [])
+    given |= dict(pair.partition("=")[::2] for pair in parameter or [])
     if dry:
         text, ready = dry_run(chapter, given)
         print(text)
@@ -165,13 +166,13 @@ def claims(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
 @app.command()
 def verify(
     chapter: Annotated[str | None, typer.Argument(help="By default, every recorded chapter.")] = None,
-    photos: Annotated[int, typer.Option(min=1, help="Photos for each model and data set.")] = 5,
+    photos: Annotated[int, typer.Option(min=1, help="Images for each model and data set.")] = 5,
     seed: Annotated[int | None, typer.Option(help="Repeat an earlier draw.")] = None,
     device: Device = "auto",
     retrain: Annotated[bool, typer.Option("--retrain", help="Also train each kind of model again.")] = False,
 ) -> None:
     """Recompute a random sample of the recorded rows, and compare."""
-    from xaibook import paths
+    from xaibook import papers, paths
     from xaibook.errors import unknown
     from xaibook.publish.notebooks import chapters
     from xaibook.store import recording
@@ -186,24 +187,27 @@ def verify(
         raise unknown("recorded chapter", chapter, names)
     from xaibook.experiments import retraining
     from xaibook.experiments.checks import Checks
+    from xaibook.experiments.studies import recorded_outcomes
     from xaibook.experiments.verify import verify as verify_recording
 
+    papers.load()
     seed = random.randrange(10**6) if seed is None else seed
-    failed, missing = False, []
+    failed = False
+    missing = []
     for name in (chosen := [chapter] if chapter else names):
         stored = recording.read_recording(paths.results_dir() / name)
         try:
-            found = verify_recording(stored, photos=photos, seed=seed, device=device)
+            checks = verify_recording(stored, photos=photos, seed=seed, device=device)
         except DataMissing as error:
-            found = Checks(notes=[str(error)])
+            checks = Checks(notes=[str(error)])
         if retrain:
-            retraining.retrain(stored, found, seed=seed, device=device)
-        if not found.rows and not found.problems:
-            missing.append(f"{name}: {' '.join(found.notes)}")
+            retraining.retrain(recorded_outcomes(stored).values(), checks, seed=seed, device=device)
+        if not checks.rows and not checks.problems:
+            missing.append(f"{name}: {' '.join(checks.notes)}")
             continue
-        print(*found.notes, *(f"DIFFERS: {problem}" for problem in found.problems), sep="\n")
-        print(f"{name}: {found.result()} (--seed {seed}). {found.summary()}.")
-        failed = failed or bool(found.problems)
+        print(*checks.notes, *(f"DIFFERS: {problem}" for problem in checks.problems), sep="\n")
+        print(f"{name}: {checks.result()} (--seed {seed}). {checks.summary()}.")
+        failed = failed or bool(checks.problems)
     if len(missing) == len(chosen):
         raise DataMissing("\n".join(missing))
     for message in missing:
@@ -226,9 +230,9 @@ def bench(
     from xaibook.report.speed import speed_text
 
     keep_freed_memory()
-    found = measure(model or CNN, images, device, also=None if model else VIT)
-    print(json.dumps(found, indent=2) if as_json else speed_text(found))
-    if any(work["agree"] is False for work in [*found["workloads"], *found["more_workloads"]]):
+    timings = measure(model or CNN, images, device, also=None if model else VIT)
+    print(json.dumps(timings, indent=2) if as_json else speed_text(timings))
+    if any(work["agree"] is False for work in [*timings["workloads"], *timings["more_workloads"]]):
         raise XaibookError(
             "The results disagree with a peer's, so the times compare different work. Report it."
         )

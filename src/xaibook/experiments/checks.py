@@ -1,27 +1,30 @@
-"""Compare recorded rows with fresh ones, and keep count of how much that has checked."""
+"""Compare recorded numbers with fresh ones, and keep count of how much that has checked.
+
+A table of *pairs* has a row for each number:
+
+- `cell`: what it counts towards in `Checks`;
+- `measure` and `row`: the names of the mean that it belongs to, and of its row;
+- `recorded` and `fresh`: the two numbers;
+- `tolerance`: how far they may differ, or NaN if only their means can be compared;
+- `mismatch`: what else differs, in words, or "";
+- `same_data`: whether both were computed on the very same pixels.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
 import pandas as pd
+from pandas.api.typing import DataFrameGroupBy
 from scipy import stats
-
-from xaibook.explainers.catalog import CONTROLS
 
 # On one score, or as a share of one above 1. Rounding can flip a ReLU that sits at zero, which moves a
 # gradient map far more than itself.
 TOLERANCE = 5e-3
-# Faithfulness Estimate removes each group of ranks alone, so pixels that swap ranks change its inputs.
-# A control's ranks do not move, and its rows still hold the metric to the usual tolerance.
-ESTIMATE_TOLERANCE = 0.15
-# Its rules divide by sums near zero, which amplifies rounding. So its values are compared as means.
-UNSTEADY = ["chefer_lrp"]
-MEAN_MARGIN = 0.05  # on a mean, for those and for another copy of the photos
-LEAST_TO_DIFFER, LEAST_TO_AGREE = 4, 10  # photos: among fewer, equal gaps come up by chance
-CELL = ["dataset", "model", "method", "metric", "settings", "seed"]
-_TOO_FEW = " Too few to test."
+MEAN_MARGIN = 0.05  # on a mean, likewise
+# Images: among fewer, equal gaps come up by chance.
+LEAST_TO_DIFFER = 4
+LEAST_TO_AGREE = 10
 
 
 @dataclass
@@ -47,11 +50,9 @@ class Checks:
             return "FAILED"
         if self.undecided and not self.tested:
             return "too few to test"
-        return (
-            "passed"
-            if self.sizes and self.tested >= self.sizes.keys()
-            else "no difference in the part checked"
-        )
+        if self.sizes and self.tested >= self.sizes.keys():
+            return "passed"
+        return "no difference in the part checked"
 
     def summary(self) -> str:
         total = sum(self.sizes.values())
@@ -65,101 +66,63 @@ class Checks:
         return f"{text}; checked by sample: {_percent(checked, total)} of the {total:,} recorded rows"
 
 
-def _percent(part: int, whole: int) -> str:
-    """It says 0% only of none, and 100% only of all."""
-    share = round(100 * part / max(whole, 1))
-    return f"{min(max(share, 1), 99) if 0 < part < whole else share}%"
-
-
-def compare_rows(label: str, pairs: pd.DataFrame, checks: Checks) -> None:
-    if pairs.empty:
-        return
-    gap = (pairs["value"] - pairs["value_now"]).abs() / pairs["value"].abs().clip(lower=1)
-    unsteady = pairs["method"].isin(UNSTEADY)
-    gap = gap.mask(unsteady, 0)
-    regrouped = (pairs["metric"] == "faithfulness_estimate") & ~pairs["method"].isin(CONTROLS)
-    wrong = gap > np.where(regrouped, ESTIMATE_TOLERANCE, TOLERANCE)
-    wrong |= pairs["value"].isna() != pairs["value_now"].isna()
-    for column in ("status", "target", "version"):
-        wrong |= pairs[column].astype(str).fillna("") != pairs[f"{column}_now"].astype(str).fillna("")
-    checks.tested.update(pairs.loc[~unsteady, CELL].itertuples(index=False, name=None))
-    checks.notes.append(
-        f"{label}: {(~wrong).sum()} of {len(pairs)} rows agree; the largest difference is {gap.max():.1e}."
-    )
-    for row in pairs[wrong].itertuples():
-        checks.problems.append(
-            f"{label}, {row.method}, {row.metric} {row.settings}, sample {row.sample}: "
-            f"recorded {row.value:.4f} ({row.status}, class {row.target}, version {row.version}), "
-            f"now {row.value_now:.4f} ({row.status_now}, class {row.target_now}, version {row.version_now})."
-        )
-
-
-def compare_means(label: str, pairs: pd.DataFrame, checks: Checks) -> None:
-    if (pairs["status_now"] == "failed").any():
-        checks.problems.append(f"{label}: {pairs.loc[pairs['status_now'] == 'failed', 'detail_now'].iloc[0]}")
-    cells = pairs.groupby(CELL)
-    for key, cell in cells:
-        scored = cell.dropna(subset=["value", "value_now"])
-        if scored.empty:  # such as a method that does not apply: only its status can be compared
-            (checks.tested if cell["status"].equals(cell["status_now"]) else checks.undecided).add(key)
-            continue
-        found = _test_mean(scored["value_now"] - scored["value"], len(cells))
-        text = (
-            f"{label}, {key[2]}, {key[3]} {key[4]}: mean {scored['value'].mean():.3f} recorded, "
-            f"{scored['value_now'].mean():.3f} now, n = {len(scored)}."
-        )
-        (checks.problems if found == "differs" else checks.notes).append(text + _TOO_FEW * (found == "open"))
-        (checks.undecided if found == "open" else checks.tested).add(key)
-
-
-def suspect_methods(pairs: pd.DataFrame) -> list[str]:
-    """The methods with a mean that looks different, on too few photos to be sure."""
-    cells = pairs.dropna(subset=["value", "value_now"]).groupby(CELL)
-    gaps = {key: cell["value_now"] - cell["value"] for key, cell in cells}
-    suspects = {
-        key[2]
-        for key, each in gaps.items()
-        if abs(each.mean()) - each.sem() > MEAN_MARGIN and _test_mean(each, len(cells)) == "open"
-    }
-    return sorted(suspects)
-
-
-def compare_table(
-    label: str, cell: Hashable, recorded: pd.DataFrame, fresh: pd.DataFrame, same_copy: bool, checks: Checks
-) -> None:
-    """A study's rows are matched by every column that holds no floats."""
-    measures = list(fresh.select_dtypes("floating"))
-    names = [column for column in fresh if column not in measures]
-    pairs = fresh.merge(recorded, how="left", on=names, suffixes=("_now", ""), indicator=True)
-    checks.rows += len(pairs)
-    known = pairs["_merge"] == "both"
-    then, now = pairs[measures], pairs[[f"{each}_now" for each in measures]].set_axis(measures, axis=1)
-    gaps = (now - then) / then.abs().clip(lower=1)
-    if not same_copy:
-        results = []
-        for measure, each in gaps[known].dropna(axis=1, how="all").items():
-            results.append(found := _test_mean(each.dropna(), len(measures)))
-            text = f"{label}, {measure}: the mean differs by {each.mean():.3f}, n = {each.count()}."
-            (checks.problems if found == "differs" else checks.notes).append(
-                text + _TOO_FEW * (found == "open")
+def compare(label: str, pairs: pd.DataFrame, checks: Checks) -> None:
+    """Compare `pairs` row by row where that is possible and otherwise by their means, into `checks`."""
+    pairs = pairs.assign(gap=_gaps(pairs))
+    checks.rows += pairs["row"].nunique()
+    if pairs["same_data"].any():
+        _compare_rows(label, pairs[pairs["same_data"]], checks)
+    means = _means(pairs)
+    undecided = set()
+    for (cell, measure), group in means:
+        scored = group.dropna(subset="gap")
+        if scored.empty:  # such as a method that does not apply, whose status is all that it has
+            result = "open" if (group["mismatch"] != "").any() else "agrees"
+        else:
+            result = _test_mean(scored["gap"], len(means))
+            (checks.problems if result == "differs" else checks.notes).append(
+                f"{label}, {measure}: mean {scored['recorded'].mean():.3f} recorded, "
+                f"{scored['fresh'].mean():.3f} now, n = {len(scored)}."
+                + (" Too few to test." if result == "open" else "")
             )
-        (checks.tested if results and "open" not in results else checks.undecided).add(cell)
-        return
-    differs = (gaps.abs() > TOLERANCE) | (then.isna() != now.isna())
-    wrong = ~known | differs.any(axis=1)
-    (checks.tested if len(pairs) else checks.undecided).add(cell)
+        if result == "open":
+            undecided.add(cell)
+    checks.undecided |= undecided
+    checks.tested |= set(pairs["cell"]) - undecided
+
+
+def suspect_cells(pairs: pd.DataFrame) -> list[Hashable]:
+    """List the cells with a mean that looks different, on too few images to be sure."""
+    means = _means(pairs.assign(gap=_gaps(pairs)).dropna(subset="gap"))["gap"]
+    return [
+        cell
+        for (cell, _), gaps in means
+        if abs(gaps.mean()) - gaps.sem() > MEAN_MARGIN and _test_mean(gaps, len(means)) == "open"
+    ]
+
+
+def _gaps(pairs: pd.DataFrame) -> pd.Series:
+    return (pairs["fresh"] - pairs["recorded"]) / pairs["recorded"].abs().clip(lower=1)
+
+
+def _means(pairs: pd.DataFrame) -> DataFrameGroupBy:
+    return pairs[~pairs["same_data"] | pairs["tolerance"].isna()].groupby(["cell", "measure"], sort=False)
+
+
+def _compare_rows(label: str, pairs: pd.DataFrame, checks: Checks) -> None:
+    gaps = pairs["gap"].abs().where(pairs["tolerance"].notna(), 0)
+    differs = (gaps > pairs["tolerance"]) | (pairs["recorded"].isna() != pairs["fresh"].isna())
+    wrong = pairs[differs | (pairs["mismatch"] != "")].groupby("row", sort=False)
+    count = pairs["row"].nunique()
     checks.notes.append(
-        f"{label}: {(~wrong).sum()} of {len(pairs)} rows agree; "
-        f"the largest difference is {gaps.abs().max(axis=None):.1e}."
+        f"{label}: {count - len(wrong)} of {count} rows agree; the largest difference is {gaps.max():.1e}."
     )
-    for at in pairs.index[wrong]:
+    for row, numbers in wrong:
         changes = [
-            f"{each} recorded {then.at[at, each]:.4f}, now {now.at[at, each]:.4f}"
-            for each in measures
-            if differs.at[at, each]
+            number.mismatch or f"{number.measure} recorded {number.recorded:.4f}, now {number.fresh:.4f}"
+            for number in numbers.itertuples()
         ]
-        what = "; ".join(changes) if known[at] else "no such row was recorded"
-        checks.problems.append(f"{label}, {pairs.loc[at, names].to_dict()}: {what}.")
+        checks.problems.append(f"{label}, {row}: {'; '.join(dict.fromkeys(changes))}.")
 
 
 def _test_mean(gaps: pd.Series, means: int) -> Literal["agrees", "differs", "open"]:
@@ -174,3 +137,9 @@ def _test_mean(gaps: pd.Series, means: int) -> Literal["agrees", "differs", "ope
     if size - corrected * gaps.sem() > MEAN_MARGIN:
         return "differs"
     return "agrees" if len(gaps) >= LEAST_TO_AGREE and size + plain * gaps.sem() < MEAN_MARGIN else "open"
+
+
+def _percent(part: int, total: int) -> str:
+    """Say 0% only of none, and 100% only of all."""
+    share = round(100 * part / max(total, 1))
+    return f"{min(max(share, 1), 99) if 0 < part < total else share}%"

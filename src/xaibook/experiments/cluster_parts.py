@@ -1,4 +1,4 @@
-"""A study's parts on Dask workers. The caller sends the model and the photos, and keeps the cache."""
+"""A study's parts on Dask workers. The caller sends the model and the images, and keeps the cache."""
 
 import copy
 import uuid
@@ -14,64 +14,70 @@ from torch import nn
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import XaibookError, describe
 from xaibook.experiments.cluster import ONE_AT_A_TIME, connect, fetch
-from xaibook.experiments.parts import Part, PartResult, Progress, Resources, Work, running, timed
-from xaibook.models.devices import choose_device
+from xaibook.experiments.parts import Part, Work, timed
+from xaibook.experiments.context import Context
+from xaibook.store.snapshots import PartResult
+from xaibook.models.devices import choose_device, ieee_fp32
 
 
 class _Host(WorkerPlugin):
     """Holds the model on each worker, including those that join later, until the plugin is removed."""
 
     def __init__(self, work: Work, model: nn.Module, device: str, batch_size: int) -> None:
-        self.work, self.model, self.device = work, model, device
-        self.progress = Progress(Resources(batch_size))
+        self.work = work
+        self.model = model
+        self.device = device
+        self.batch_size = batch_size
 
-    def run(self, job: Part) -> tuple[PartResult, float]:
-        device = choose_device(self.device)
-        with running(self.progress):
-            return timed(partial(self.work, self.model.to(device), *job, device))
+    def run(self, part: Part) -> tuple[PartResult, float]:
+        context = Context(choose_device(self.device), self.batch_size)
+        with ieee_fp32():
+            result = timed(partial(self.work, self.model.to(context.device), *part, context), context)
+        self.batch_size = context.batch_size  # lower, if memory ran out
+        return result
 
 
 class _Parcel:
-    """A job with its photos read, which Dask sends without searching it for tasks."""
+    """A part with its images read, which Dask sends without searching it for tasks."""
 
-    def __init__(self, job: Part) -> None:
-        self.job = tuple(each.loaded() if isinstance(each, Dataset) else each for each in job)
+    def __init__(self, part: Part) -> None:
+        self.part = tuple(x.loaded() if isinstance(x, Dataset) else x for x in part)
 
 
 def _run(plugin: str, parcel: _Parcel) -> tuple[PartResult, float]:
     with ONE_AT_A_TIME:
         host: Any = get_worker().plugins[plugin]
-        return host.run(parcel.job)
+        return host.run(parcel.part)
 
 
 def on_cluster(
-    work: Work, model: nn.Module, jobs: Mapping[int, Part], progress: Progress
+    work: Work, model: nn.Module, parts: Mapping[int, Part], context: Context
 ) -> Generator[tuple[int, PartResult, float], None, None]:
-    """Yield each job's number, result and seconds, in the order in which they finish."""
-    scheduler, device = progress.resources.scheduler, progress.resources.worker_device
-    assert scheduler is not None
-    with connect(scheduler, device, progress.limit.size) as cluster:
-        client, name = cluster.client, f"xaibook-{uuid.uuid4().hex}"
-        progress.hardware.add(cluster.hardware)
-        client.register_plugin(
-            _Host(work, copy.deepcopy(model).cpu(), device, progress.limit.size), name=name
-        )
-        waiting = list(jobs)[::-1]
-        sent: dict[Any, tuple[Any, int]] = {}  # by its fetch, a Dask task and its job's number
+    """Yield each part's number, result and seconds, in the order in which they finish."""
+    assert context.scheduler is not None
+    with connect(context.scheduler, context.worker_device, context.batch_size) as cluster:
+        client = cluster.client
+        name = f"xaibook-{uuid.uuid4().hex}"
+        context.cluster_hardware.add(cluster.hardware)
+        host = _Host(work, copy.deepcopy(model).cpu(), context.worker_device, context.batch_size)
+        client.register_plugin(host, name=name)
+        waiting = list(parts)[::-1]
+        sent: dict[Any, tuple[Any, int]] = {}  # by its fetch, a Dask task and its part's number
         try:
             while waiting or sent:
                 # Enough to keep every worker busy, and too few to hold the data set in memory.
                 while (
                     waiting
-                    and not any(each.done() for each in sent)
+                    and not any(future.done() for future in sent)
                     and len(sent) < 2 * max(1, len(client.nthreads()))
                 ):
-                    parcel = _Parcel(jobs[at := waiting.pop()])
+                    number = waiting.pop()
+                    parcel = _Parcel(parts[number])
                     with warnings.catch_warnings():
-                        # Scattered photos, which Dask advises, would be lost with their worker.
+                        # Scattered images, which Dask advises, would be lost with their worker.
                         warnings.filterwarnings("ignore", "Sending large graph")
                         task = client.submit(_run, name, parcel, key=f"study-{uuid.uuid4().hex}")
-                    sent[fetch(task)] = task, at
+                    sent[fetch(task)] = task, number
                 finished = cluster.first(sent)
                 result, seconds = finished.result()
                 yield sent.pop(finished)[1], result, seconds

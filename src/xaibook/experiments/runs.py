@@ -1,4 +1,4 @@
-"""The two ways to answer a chapter's audits, trainings and studies: compute them, or replay them."""
+"""The two ways to answer a chapter's audits and studies: compute them, or replay them."""
 
 import time
 from functools import cached_property
@@ -8,16 +8,10 @@ import pandas as pd
 
 from xaibook.errors import InputError, XaibookError
 from xaibook.experiments.audit import compute
-from xaibook.experiments.parts import Resources
+from xaibook.experiments.context import BATCH, Context
 from xaibook.experiments.plan import Plan
-from xaibook.experiments.studies import Outcome, Study, outcomes_for_recording, recorded_outcomes, run_cached
-from xaibook.experiments.training import (
-    Trained,
-    Training,
-    classifiers_for_recording,
-    recorded_classifiers,
-    train,
-)
+from xaibook.experiments.studies import Outcome, Study
+from xaibook.store.studies import StoredStudy, from_recording, kind_of, to_recording
 from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.models.devices import choose_batch_size, choose_device
 from xaibook.seeding import fingerprint
@@ -27,7 +21,6 @@ from xaibook.store.recording import Recording
 from xaibook.store.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points, options_text
 
 Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
-STUDY_BATCH = 16  # the least by default: the studies' networks and images are small
 _SAMPLE_COLUMNS = ["dataset", "options", "sample", "position", "available", "fingerprint"]
 
 
@@ -55,36 +48,21 @@ class LiveRun:
         self.samples: dict[tuple[str, str, str], Row] = {}
         self.weights: dict[str, str] = {}
         self.with_curves: set[tuple[Any, ...]] = set()
-        self.classifiers: dict[str, Trained] = {}
         self.outcomes: dict[str, Outcome] = {}
-        self.data_fingerprints: dict[str, str] = {}
         self.kept: set[str] = set()
+        # The studies' networks and images are small, so by default their batches are larger than an audit's.
+        max_batch = batch_size or max(BATCH, choose_batch_size(device))
+        self.context = Context(choose_device(device), max_batch, scheduler, device)
 
     def study(self, study: Study, keep: bool) -> Outcome:
-        if (key := study.key()) not in self.outcomes:
-            resources = Resources(
-                self.batch_size or max(STUDY_BATCH, choose_batch_size(self.device)),
-                self.scheduler,
-                self.device,
-            )
-            self.outcomes[key] = run_cached(
-                study, choose_device(self.device), self.data_fingerprints, resources
-            )
+        key = study.key()
+        if any(known.study.label() == study.label() for other, known in self.outcomes.items() if other != key):
+            raise InputError(f"Two classifiers are called {study.label()}, so their rows would mix. Retitle one.")
+        self.outcomes[key] = self.context.remember(key, study.cache_key() or object(), lambda: self.context.outcome(study))
         self.hardware.update(self.outcomes[key].facts["hardware"].split("; "))
         if keep:
             self.kept.add(key)
         return self.outcomes[key]
-
-    def train(self, training: Training, keep: bool) -> Trained:
-        if training.name not in self.classifiers:
-            self.classifiers[training.name] = train(training, self.device)
-        if self.classifiers[training.name].training != training:
-            raise InputError(
-                f"Two classifiers are called {training.name}, so their rows would mix. Retitle one."
-            )
-        if keep:
-            self.kept.add(training.name)
-        return self.classifiers[training.name]
 
     def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
         earlier = None if curves else self.earlier  # a recording rounds its curves, or lacks them
@@ -117,7 +95,7 @@ class LiveRun:
             "extends": self.earlier.sources(self.rows.values()) if self.earlier else [],
             "seeds": sorted(
                 {row["seed"] for row in self.rows.values()}
-                | {each.study.seed for each in self.outcomes.values()}
+                | {outcome.study.seed for outcome in self.outcomes.values()}
             ),
             "libraries": provenance.libraries(),
             "hardware": "; ".join(sorted(self.hardware)),
@@ -131,8 +109,7 @@ class LiveRun:
             "run_seconds": round(time.perf_counter() - self.started),
             # Unlike run_seconds, this counts the rows that were resumed from the cache.
             "compute_seconds": round(sum(row["seconds"] for row in self.rows.values())),
-            "training_seconds": sum(each.facts["seconds"] for each in self.classifiers.values())
-            + sum(each.facts["seconds"] for each in self.outcomes.values()),
+            "training_seconds": sum(outcome.facts["seconds"] for outcome in self.outcomes.values()),
         }
 
     def contents(self) -> Contents:
@@ -144,9 +121,13 @@ class LiveRun:
         points = curve_points(row for key, row in self.rows.items() if key in self.with_curves)
         if not points.empty:
             tables["curves"] = points.assign(probability=points["probability"].map(_rounded))
-        trainings, files = classifiers_for_recording(self.classifiers.values(), self.kept)
-        studies, weights = outcomes_for_recording(self.outcomes, self.kept)
-        return tables | trainings | studies, files | weights
+        study_tables, files = to_recording(
+            {
+                key: StoredStudy(outcome.tables, outcome.facts, outcome.weights if key in self.kept else None)
+                for key, outcome in self.outcomes.items()
+            }
+        )
+        return tables | study_tables, files
 
 
 class Replay:
@@ -156,28 +137,29 @@ class Replay:
         self.recording, self.command = recording, command
         rows = recording.tables["scores"].to_dict("records")
         self.rows = {self._key(row): row for row in rows}
-        self.classifiers = recorded_classifiers(recording)
-        self.outcomes = recorded_outcomes(recording)
-        # A study that names its labels is also answered by one that left them open and read those.
-        current = [each for key, each in self.outcomes.items() if key == each.study.key()]
-        self.outcomes = {each.repeatable().key(): each for each in current} | self.outcomes
+        self.studies = from_recording(recording)
+        self.outcomes: dict[str, Outcome] = {}
 
     def study(self, study: Study, keep: bool) -> Outcome:
-        if study.key() not in self.outcomes:
-            raise self._lacks(f"the study {study.key()}")
-        return self.outcomes[study.key()]
+        key = study.key() if study.key() in self.studies else self._left_open(study)
+        if key not in self.outcomes:
+            self.outcomes[key] = study.outcome_class(*self.studies[key], study.from_key(key))
+        return self.outcomes[key]
 
-    def train(self, training: Training, keep: bool) -> Trained:
-        found = self.classifiers.get(training.name)
-        if found is None or found.training.as_json() != training.as_json():
-            raise self._lacks(f"the classifier {training.name}, trained as {training.as_json()}")
-        return found
+    def _left_open(self, study: Study) -> str:
+        """Find a recorded study that left a choice to its data set, and got what `study` asks for."""
+        for key, stored in self.studies.items():
+            if kind_of(key) == study.kind:
+                recorded = study.from_key(key)
+                if recorded.key() == key and recorded.pinned(stored.facts).key() == study.key():
+                    return key
+        raise self._lacks(f"the {study.kind} study {study.key()}")
 
     def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
         rows, ids = [], self._ids(plan)
         for subject in plan.subjects:
             # A module could hold any weights, whatever it is called.
-            known = isinstance(subject.source, str) or subject.source is self.classifiers.get(subject.name)
+            known = isinstance(subject.source, str) or any(subject.source is outcome for outcome in self.outcomes.values())
             for name in ids:
                 for cell in plan.recipe.cells:
                     key = self._key(plan.blank_row(subject, cell, name))

@@ -26,9 +26,9 @@ def train_shapley(
     progress: bool = True,
     **recipe: Any,
 ) -> Model:
-    """A copy of a ViT that the method `vit_shapley` can explain. Its logits are unchanged.
+    """Train an explainer for a ViT, and return a copy of the ViT that the method `vit_shapley` can explain.
 
-    The same call goes on from the cache, and once finished only reads it.
+    The same call resumes from the cache, and once finished only reads it.
 
     Args:
         model: A ViT, as `load_model` takes it.
@@ -38,6 +38,9 @@ def train_shapley(
         progress: Show progress bars.
         recipe: `epochs`, `steps`, `batch`, `pairs`, `optimiser` and `rate`, as the manual's page on training
             lists.
+
+    Returns:
+        The copy, whose logits are unchanged.
     """
     recipe = settings.changed("train_shapley", fit_shapley, recipe)
     seed = settings.checked("seed", seed, settings.Seed)
@@ -46,15 +49,23 @@ def train_shapley(
     copied = copy.deepcopy(load_model(model, device=device))
     with global_seed(derive_seed(seed, "explainer", "weights")):
         copied.network = ShapleyViT(copied.network).to(next(copied.parameters()))
-    held = min(VALIDATED, max(1, len(data) // 10))
-    key = copied.fingerprint(), data.ids, data[:held].fingerprint(), sorted(recipe.items()), seed
-    version = () if training.VERSION == 1 else (training.VERSION,)  # the first version's keys lack it
-    # A released key leaves the training images out, so it serves only the images that it is first seen with.
-    images, first_seen = data.fingerprint(), Snapshots("images of ViT-Shapley", *key)
-    if (stored := first_seen.latest()) is None:
-        first_seen.save(*(stored := (0, {"images": images})))
-    others = () if stored[1]["images"] == images else (images,)
-    checkpoints = lambda stage: Snapshots(stage, *key, *version, *others)  # noqa: E731
-    fit_shapley(copied, data[held:], data[:held], checkpoints, seed, progress, **recipe)
+    split_at = min(VALIDATED, max(1, len(data) // 10))
+    val_set = data[:split_at]
+    key: tuple[object, ...] = copied.fingerprint(), data.ids, val_set.fingerprint(), sorted(recipe.items()), seed
+    key += _key_extension(key, data.fingerprint())
+    fit_shapley(copied, data[split_at:], val_set, lambda stage: Snapshots(stage, *key), seed, progress, **recipe)
     copied.name = copied.name and f"{copied.name} with ViT-Shapley"
     return copied.eval()
+
+
+def _key_extension(key: tuple[object, ...], images: str) -> tuple[object, ...]:
+    """Add what the first release's key lacks, unless the cache under that key is still right.
+
+    That key has no version, and leaves the training images out. So it serves the images that it first met.
+    """
+    first_met = Snapshots("images of ViT-Shapley", *key)
+    if (stored := first_met.latest()) is None:
+        stored = 0, {"images": images}
+        first_met.save(*stored)
+    version = () if training.VERSION == 1 else (training.VERSION,)
+    return version if stored[1]["images"] == images else (*version, images)

@@ -10,7 +10,7 @@ from xaibook.errors import InputError, XaibookError
 from xaibook.files import check_writable
 from xaibook.publish.notebooks import Notebook, find_chapter
 from xaibook.publish.parameters import Parameters
-from xaibook.store.recording import check_replaceable, read_intact
+from xaibook.store.recording import failed_rows, check_replaceable, read_intact
 
 
 def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool) -> tuple[Path, Path | None]:
@@ -44,8 +44,6 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
 
 
 def _record(results: Path, name: str) -> None:
-    from xaibook.experiments.parts import failed_rows  # imports torch
-
     recording = read_intact(results)
     scores = recording.tables["scores"]
     broken = [*failed_rows(recording.tables), *scores.loc[scores["status"] == "unavailable", "detail"]]

@@ -17,7 +17,8 @@ from xaibook.files import replacing
 from xaibook.store.checksum import table_checksum
 
 FORMAT_VERSION = 1
-MANIFEST, LEDGER = "manifest.json", "claims.json"
+MANIFEST = "manifest.json"
+LEDGER = "claims.json"
 
 
 @dataclass(frozen=True)
@@ -28,15 +29,15 @@ class Recording:
     files: dict[str, bytes] = field(default_factory=dict)
 
     def checksums(self) -> dict[str, str]:
-        """Hashes of the values rather than of the files, which another Parquet writer would change."""
+        """Hash the values rather than the files, which another Parquet writer would change."""
         contents = {"claims": json.dumps(self.claims, sort_keys=True).encode()} | self.files
         return {name: table_checksum(table) for name, table in self.tables.items()} | {
             name: hashlib.sha256(content).hexdigest() for name, content in contents.items()
         }
 
     def altered(self) -> list[str]:
-        """The tables and files that are no longer as the run wrote them."""
-        return [name for name, found in self.checksums().items() if found != self.manifest["checksums"][name]]
+        """List the tables and files that are no longer as the run wrote them."""
+        return [name for name, now in self.checksums().items() if now != self.manifest["checksums"][name]]
 
     def write(self, folder: Path) -> None:
         check_replaceable(folder)
@@ -87,7 +88,7 @@ def read_intact(folder: Path) -> Recording:
 
 
 def read_ledger(folder: Path) -> list[dict[str, Any]]:
-    """A run's claims, checked, without its rows."""
+    """Read a run's claims, checked, without its rows."""
     manifest = read_manifest(folder)
     try:
         claims = json.loads((folder / LEDGER).read_bytes())
@@ -98,8 +99,18 @@ def read_ledger(folder: Path) -> list[dict[str, Any]]:
     return list(claims)
 
 
+def failed_rows(tables: Mapping[str, Any]) -> list[str]:
+    """List the `detail` of each row whose status is "failed"."""
+    scored = [table for table in tables.values() if isinstance(table, pd.DataFrame) and "status" in table]
+    return [
+        detail
+        for rows in scored
+        for detail in rows.reindex(columns=["detail"], fill_value="")["detail"][rows["status"] == "failed"]
+    ]
+
+
 def compute_minutes(manifest: Mapping[str, Any]) -> float:
-    """What a run's rows, trainings and studies took, whether or not it found them in the cache."""
+    """Return what a run's rows and studies took, whether or not it found them in the cache."""
     return (manifest["compute_seconds"] + manifest.get("training_seconds", 0)) / 60
 
 
@@ -108,7 +119,7 @@ def paper_of(chapter: str) -> str:
 
 
 def paper_recordings(chapter: str, apart_from: str = "") -> dict[str, Recording]:
-    """Those of a paper's two chapters, which share some audits and studies."""
+    """Read the recordings of a paper's two chapters, which share some audits and studies."""
     names = [
         name for name in recorded_chapters() if paper_of(name) == paper_of(chapter) and name != apart_from
     ]

@@ -1,6 +1,7 @@
 """Batches for a concept model: images in some view, their true concepts, and a frozen backbone's tokens."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -31,24 +32,28 @@ class ConceptBatch(NamedTuple):
 def concept_targets(
     samples: Sequence[Sample], vocabulary: Vocabulary, grid: int
 ) -> tuple[ConceptTargets, Tensor]:
-    """Each present spatial concept at the patch of each of its visible parts, and those parts' patches."""
-    present = torch.stack([each.concepts for each in samples if each.concepts is not None]).float()
-    parts = torch.stack([torch.zeros(0, 2) if each.parts is None else each.parts for each in samples])
+    """Put each present spatial concept at the patch of each of its visible parts. Also return those patches."""
+    present = torch.stack([sample.concepts for sample in samples if sample.concepts is not None]).float()
+    parts = torch.stack([torch.zeros(0, 2) if sample.parts is None else sample.parts for sample in samples])
     rows = patches_of(parts, samples[0].image.shape[-1], grid)
     spatial = vocabulary.of_patches
     shows = [[part in vocabulary.parts[index] for index in spatial] for part in range(rows.shape[1])]
     holds = rows[:, None] == torch.arange(grid**2)[:, None]
     placed = (holds.float() @ torch.tensor(shows).float().view(len(shows), len(spatial))).clamp(max=1)
-    image, anywhere = present[:, vocabulary.of_image], present[:, spatial]
+    image = present[:, vocabulary.of_image]
+    anywhere = present[:, spatial]
     return ConceptTargets(image, placed * anywhere[:, None], torch.cat([image, anywhere], 1)), rows
 
 
 class Feed:
     """One split, served to `model`. The tokens of the `cached` views are computed once, and kept on disk."""
 
-    def __init__(self, data: Dataset, model: ConceptModel, cached: Collection[View] = ()) -> None:
+    def __init__(self, data: Dataset, model: ConceptModel, cached: Collection[View] = (), cache: Path | None = None) -> None:
         assert data.vocabulary is not None
-        self.vocabulary, self.model, self.cached = data.vocabulary, model, cached
+        self.vocabulary = data.vocabulary
+        self.model = model
+        self.cached = cached
+        self.cache = cache
         self.samples = data.loaded() if cached else data
         self.weights = model.backbone.fingerprint() if cached else ""
         self.device = next(model.parameters()).device
@@ -58,30 +63,29 @@ class Feed:
         return len(self.samples)
 
     def batch(self, indices: Sequence[int], views: Sequence[View]) -> ConceptBatch:
-        samples = [view.of(each) for each, view in zip(self.samples.take(indices), views, strict=True)]
-        images = torch.stack([each.image for each in samples]).to(self.device)
+        samples = [view.of(sample) for sample, view in zip(self.samples.take(indices), views, strict=True)]
+        images = torch.stack([sample.image for sample in samples]).to(self.device)
         if all(view in self.cached for view in views):
-            found = [
-                self._chunk(at // CHUNK, view)[at % CHUNK] for at, view in zip(indices, views, strict=True)
-            ]
-            tokens = torch.stack(found).to(self.device)
+            pairs = zip(indices, views, strict=True)
+            tokens = torch.stack([self._chunk(i // CHUNK, view)[i % CHUNK] for i, view in pairs]).to(self.device)
         else:
             tokens = self.model.tokens(images)
         truth, rows = concept_targets(samples, self.vocabulary, self.model.grid)
-        labels = torch.tensor([each.label for each in samples], device=self.device)
-        placed = ConceptTargets(*(each.to(self.device) for each in truth))
-        return ConceptBatch([each.id for each in samples], images, tokens, labels, placed, rows)
+        labels = torch.tensor([sample.label for sample in samples], device=self.device)
+        placed = ConceptTargets(*(part.to(self.device) for part in truth))
+        return ConceptBatch([sample.id for sample in samples], images, tokens, labels, placed, rows)
 
     def _chunk(self, number: int, view: View) -> Tensor:
         if (number, view) not in self._tokens:
             samples = self.samples[number * CHUNK : (number + 1) * CHUNK]
-            images = torch.stack([view.of(each).image for each in samples])
-            stored = Snapshots("tokens", self.weights, fingerprint(images))
-            if (found := stored.latest()) is None:
+            images = torch.stack([view.of(sample).image for sample in samples])
+            stored = Snapshots("tokens", self.weights, fingerprint(images), cache=self.cache)
+            if (latest := stored.latest()) is None:
                 with torch.autocast(self.device.type, enabled=False), fast_kernels(self.model.backbone):
                     tokens = in_batches(
                         lambda part: self.model.tokens(part.to(self.device)).cpu(), images, 10
                     )
-                stored.save(*(found := (0, {"tokens": tokens})))
-            self._tokens[number, view] = found[1]["tokens"]
+                latest = 0, {"tokens": tokens}
+                stored.save(*latest)
+            self._tokens[number, view] = latest[1]["tokens"]
         return self._tokens[number, view]

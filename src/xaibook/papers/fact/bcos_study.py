@@ -16,18 +16,20 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from xaibook import paths, settings
+from xaibook.experiments.context import BATCH, Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, resumed, split
+from xaibook.experiments.studies import Outcome, Study, Tables
+from xaibook.store.snapshots import PartResult
 from xaibook.datasets.catalog import load_dataset, source
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, unknown
-from xaibook.experiments.parts import BATCH, current
-from xaibook.experiments.studies import Outcome, Study, StudyLoader
 from xaibook.experiments.training import rounded_weights
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
 from xaibook.papers.fact.bcos import BcosNetwork
 from xaibook.papers.fact.bcos_zoo import PUBLISHED, load_bcos
 from xaibook.papers.fact.bcosify import absorb_biases, converted_resnet, distil
-from xaibook.papers.fact.passes import batches, over_in_parts
+from xaibook.papers.fact.passes import batches, map_in_parts
 from xaibook.seeding import derive_seed, global_seed
 
 
@@ -43,7 +45,7 @@ class BcosStudy(Study):
         standard: The ordinary network to compare with, by its timm name.
         data: A data set with a training split. Its "test" split is scored, or else its "val".
         size: The images' side.
-        n_train: How many training photos to use, if not all.
+        n_train: How many training images to use, if not all.
         n_test: How many to score, if not all.
         effort: It multiplies the conversion's steps.
         pretrained: False gives both networks random weights.
@@ -64,61 +66,61 @@ class BcosStudy(Study):
         if self.network not in ("converted", *PUBLISHED):
             raise unknown("B-cos network", self.network, ["converted", *PUBLISHED])
 
-    def photos(self, *, training: bool = False, size: int | None = None) -> Dataset:
-        options = settings.declared(source(self.data).function())
-        if "split" not in options:
+    def photos(self, context: Context | None = None, *, training: bool = False, size: int | None = None) -> Dataset:
+        """Return the images that are scored, or those that are trained on."""
+        declared = settings.declared(source(self.data).function())
+        if "split" not in declared:
             raise InputError(f"{self.data} has no training split. Use imagenette, cub, imagenet or planted.")
         split = "train" if training else "val" if self.data.startswith("imagenet") else "test"
-        sized: dict[str, Any] = {"size": size or self.size} if "size" in options else {}
-        whole = _listed(paths.data_dir(), self.data, split=split, **sized)
-        return whole[: self.n_train if training else self.n_test]
+        options: dict[str, Any] = {"size": size or self.size} if "size" in declared else {}
+        data = (context.dataset if context else load_dataset)(self.data, split=split, **options)
+        return data[: self.n_train if training else self.n_test]
 
-    def datasets(self) -> Sequence[Dataset]:
-        return [self.photos(training=True), self.photos()]
+    def datasets(self, context: Context) -> Sequence[Dataset]:
+        return [self.photos(context, training=True), self.photos(context)]
 
-    def standard_model(self, device: torch.device) -> Model:
+    def standard_model(self, context: Context) -> Model:
         with global_seed(self.seed):
-            return load_model(self.standard, pretrained=self.pretrained).requires_grad_(False).to(device)
+            return load_model(self.standard, pretrained=self.pretrained).requires_grad_(False).to(context.device)
 
-    def run(self, device: torch.device) -> Outcome:
-        train, test = self.datasets()
-        standard = self.standard_model(device)
-        networks: dict[str, Any] = {"standard": standard}
+    def run(self, context: Context) -> Outcome:
+        train_set, test_set = self.datasets(context)
+        standard = self.standard_model(context)
+        networks: dict[str, nn.Module] = {"standard": standard}
         with global_seed(derive_seed(self.seed, "", "conversion")):
             if self.network == "converted":
-                images = torch.cat([images for images, _ in batches(train, device)])
-                networks["bias_free"] = absorb_biases(standard, images[:200])
-                networks["bcos"] = distil(
-                    networks["bias_free"], images, self.effort, current().snapshots("distil")
-                )
+                images = torch.cat([images for images, _ in batches(train_set, context)])
+                networks["bias_free"] = bias_free = absorb_biases(standard, images[:200])
+                networks["bcos"] = distil(bias_free, images, self.effort, context.parts.snapshots("distil"))
             else:
-                networks["bcos"] = load_bcos(self.network, pretrained=self.pretrained).to(device)
-        classes, tables = list(range(1000)), []
+                networks["bcos"] = load_bcos(self.network, pretrained=self.pretrained).to(context.device)
+        classes = list(range(1000))
+        tables = []
         for name, network in networks.items():
             if not self.keeps_classifier():
-                classes = _fit_classifier(network, train, device)
+                classes = _fit_classifier(network, train_set, context)
             if name == "bcos":
                 weights = round_and_save(network)
-            tables.append(_predictions(name, network, test, classes, device))
+            tables.append(_predictions(name, network, test_set, classes, context))
         return Outcome({"predictions": pd.concat(tables, ignore_index=True)}, {"classes": classes}, weights)
 
     def keeps_classifier(self) -> bool:
         return self.data == "imagenet" and self.network != "converted"
 
-    def recheck(
-        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
-    ) -> dict[str, pd.DataFrame]:
-        outcome = recorded(self)
-        network, some = outcome.model().to(device), drawn(self.photos(), outcome, photos, draws)
-        return {"predictions": _predictions("bcos", network, some, outcome.facts["classes"], device)}
+    def recheck(self, context: Recheck) -> Tables:
+        outcome = context.outcome(self)
+        network = outcome.model().to(context.device)
+        data = context.sample(self.photos(context), outcome.tables["predictions"]["sample"])
+        return {"predictions": _predictions("bcos", network, data, outcome.facts["classes"], context)}
 
     def test_scores(self, outcome: Outcome) -> dict[str, pd.Series]:
         rows = outcome.tables["predictions"].query("network == 'bcos'")
         return {"accuracy": rows["label"] == rows["predicted"]}
 
-    def rebuilt(self, outcome: Outcome) -> BcosNetwork:
-        state = {name: each.float() for name, each in outcome.state().items()}
-        network = copy.deepcopy(_weightless(self.network))
+    def rebuild(self, outcome: Outcome) -> BcosNetwork:
+        state = {name: value.float() for name, value in outcome.state().items()}
+        with torch.device("meta"):
+            network = converted_resnet() if self.network == "converted" else PUBLISHED[self.network][0]()
         if not self.keeps_classifier():
             classes, channels = state["stages.head.2.weight"].shape
             _pooling_head(network).append(nn.Linear(channels, classes, bias=False, device="meta"))
@@ -127,25 +129,8 @@ class BcosStudy(Study):
         return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
 
-@cache  # every study that builds on a network asks for it again, and for its data
-def _weightless(name: str) -> BcosNetwork:
-    with torch.device("meta"):
-        return converted_resnet() if name == "converted" else PUBLISHED[name][0]()
-
-
-@cache
-def _listed(folder: Path, name: str, **options: Any) -> Dataset:
-    return load_dataset(name, root=folder / name, **options)
-
-
-def drawn(data: Dataset, outcome: Outcome, count: int, draws: random.Random) -> Dataset:
-    """Some of the samples that are both on hand and in a study's first table."""
-    shared = sorted(set(data.ids) & set(next(iter(outcome.tables.values()))["sample"]))
-    return data.only(draws.sample(shared, min(count, len(shared))))
-
-
 def round_and_save(module: nn.Module) -> bytes:
-    """Matrices go to half precision in the module too, so that what is recorded is what was scored."""
+    """Round the module's own matrices too, so that the recorded weights are those that were scored."""
     module.load_state_dict(state := rounded_weights(module))
     return safetensors.torch.save(state)
 
@@ -164,28 +149,29 @@ def _pooling_head(network: Any) -> nn.Sequential:
     return head
 
 
-def _fit_classifier(network: Any, train: Dataset, device: torch.device) -> list[int]:
-    """Features are scaled and never centred, which would be a bias."""
-    head, biased = _pooling_head(network), isinstance(network, Model)
-    # In fixed batches: dictionaries learn from this classifier, and training amplifies rounding.
-    features, labels = over_in_parts("Pooling features", _forward, network, train, device, BATCH)
+def _fit_classifier(network: Any, train_set: Dataset, context: Context) -> list[int]:
+    """Append a logistic regression, and return its classes. Centring the features would be a bias."""
+    head = _pooling_head(network)
+    biased = isinstance(network, Model)
+    # In fixed batches: SAEs learn from this classifier, and training amplifies rounding.
+    features, labels = map_in_parts("Pooling features", _forward, network, train_set, context, BATCH)
     if len(set(labels)) < 3:
-        raise InputError(f"The {len(train)} training photos hold fewer than three classes. Use more.")
+        raise InputError(f"The {len(train_set)} training images hold fewer than three classes. Use more.")
     scale = float(features.square().mean().sqrt())
     fitted = LogisticRegression(C=0.1, fit_intercept=biased, max_iter=1000)
     fitted.fit(features.double().numpy() / scale, labels)
     with global_seed(0):
         linear = nn.Linear(features.shape[1], len(fitted.classes_), bias=biased)
     state = {"weight": fitted.coef_ / scale} | ({"bias": fitted.intercept_} if biased else {})
-    linear.load_state_dict({name: torch.from_numpy(each) for name, each in state.items()})
-    head.append(linear.requires_grad_(False).to(device))
+    linear.load_state_dict({name: torch.from_numpy(value) for name, value in state.items()})
+    head.append(linear.requires_grad_(False).to(context.device))
     return fitted.classes_.tolist()
 
 
 def _predictions(
-    name: str, network: nn.Module, data: Dataset, classes: list[int], device: torch.device
+    name: str, network: nn.Module, data: Dataset, classes: list[int], context: Context
 ) -> pd.DataFrame:
-    logits, labels = over_in_parts(f"Scoring the {name} network", _forward, network, data, device)
+    logits, labels = map_in_parts(f"Scoring the {name} network", _forward, network, data, context)
     top, predicted = logits.max(1)
     answers = {"predicted": np.array(classes)[predicted.numpy()], "logit": top.numpy()}
     return pd.DataFrame({"sample": data.ids, "network": name, "label": labels, **answers})

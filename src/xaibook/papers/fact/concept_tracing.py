@@ -1,4 +1,4 @@
-"""Choose a sample of concepts and their top photos, and trace each concept onto the encoders' grids."""
+"""Choose a sample of concepts and their top images, and trace each concept onto the encoders' grids."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,19 +8,22 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from xaibook.experiments.context import BATCH, Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, resumed, split
+from xaibook.experiments.studies import Outcome, Study, Tables
+from xaibook.store.snapshots import PartResult
 from xaibook.datasets.sample import Dataset
-from xaibook.experiments.parts import PartResult, in_parts, split
 from xaibook.papers.fact.consistency import LEAST_IMAGES, on_grid, top_images
 from xaibook.papers.fact.craft import Craft
 from xaibook.papers.fact.crp import Crp
 from xaibook.papers.fact.measures import count_for_share
-from xaibook.papers.fact.passes import batches, over
+from xaibook.papers.fact.passes import batches, map_batches
 from xaibook.seeding import derive_seed, global_seed
 
 ALL = -1  # in place of a class: a concept that all classes share
 MATCHED_AREA = 0.1
 ConceptSource = Literal["fact", "channels", "crp", "craft", "class_marker"]
-Selection = dict[int, dict[str, float]]  # each concept's activation in its top photos, strongest first
+Selection = dict[int, dict[str, float]]  # each concept's activation in its top images, strongest first
 
 
 class Concepts(Protocol):
@@ -38,8 +41,8 @@ class ClassMarker:
         return list(torch.ones_like(images[:, :1]))
 
 
-def by_photo(selection: Selection) -> dict[str, list[int]]:
-    """List each photo's concepts. Photos with equally many are neighbours, so no backward pass is wasted."""
+def by_image(selection: Selection) -> dict[str, list[int]]:
+    """List each image's concepts. Images with equally many are neighbours, so no backward pass is wasted."""
     wanted = defaultdict(list)
     for concept, top in selection.items():
         for name in top:
@@ -52,7 +55,7 @@ class Tracer:
     """Traces the concepts of one `source`, for encoders whose features have the sizes `grids`.
 
     A group's result has its `selection`, its count of `eligible` concepts, and its `traces` in parts. Those
-    follow the order of `by_photo`, with each photo's `labels`, and for each of its concepts the map's
+    follow the order of `by_image`, with each image's `labels`, and for each of its concepts the map's
     `extents` and by encoder the `weights` of the map and of its top pixels, as (2, *grid).
     """
 
@@ -60,23 +63,23 @@ class Tracer:
     grids: Mapping[str, tuple[int, ...]]
     seed: int
 
-    def concepts(self, model: Any, examples: Dataset | None, device: torch.device) -> Concepts:
+    def concepts(self, model: Any, examples: Dataset | None, context: Context) -> Concepts:
         """Build the concepts of `model`. CRAFT fits those of one class to its `examples`."""
         if examples is not None:
-            return Craft(model, torch.stack([each.image for each in examples.loaded()]).to(device))
-        return (
-            Crp(model) if self.source == "crp" else ClassMarker() if self.source == "class_marker" else model
-        )
+            return Craft(model, torch.stack([sample.image for sample in examples.loaded()]).to(context.device))
+        if self.source == "class_marker":
+            return ClassMarker()
+        return Crp(model) if self.source == "crp" else model
 
-    def shared(self, model: nn.Module, data: Dataset, count: int, device: torch.device) -> PartResult:
+    def shared(self, model: nn.Module, data: Dataset, count: int, context: Context) -> PartResult:
         """Trace `count` concepts that all classes share."""
         label = f"Activating {self.source}"
-        parts = in_parts(label, self._activate, model, [(some,) for some in split(data)], device)
+        results = in_parts(label, self._activate, model, [(part,) for part in split(data)], context)
         with global_seed(derive_seed(self.seed, str(ALL), "concepts")):
-            result = _select(torch.cat([part["activations"] for part in parts]), data.ids, count)
-        wanted = by_photo(result["selection"])
-        jobs = [(some, [wanted[name] for name in some.ids]) for some in split(data.only(list(wanted)))]
-        return result | {"traces": in_parts(f"Tracing {self.source}", self._trace, model, jobs, device)}
+            chosen = _select(torch.cat([result["activations"] for result in results]), data.ids, count)
+        wanted = by_image(chosen["selection"])
+        parts = [(part, [wanted[name] for name in part.ids]) for part in split(data.only(list(wanted)))]
+        return chosen | {"traces": in_parts(f"Tracing {self.source}", self._trace, model, parts, context)}
 
     def of_class(
         self,
@@ -85,22 +88,25 @@ class Tracer:
         data: Dataset,
         examples: Dataset | None,
         count: int,
-        device: torch.device,
+        context: Context,
     ) -> PartResult:
-        """Trace `count` concepts of the class `group`, whose photos are `data`."""
-        concepts, data = self.concepts(model, examples, device), data.loaded()
+        """Trace `count` concepts of the class `group`, whose images are `data`."""
+        concepts = self.concepts(model, examples, context)
+        data = data.loaded()
         with global_seed(derive_seed(self.seed, str(group), "concepts")):
-            result = _select(over(concepts.activations, data, device)[0], data.ids, count)
-        wanted = by_photo(result["selection"])
-        some = data.only(list(wanted))
-        return result | {"traces": [self.trace(concepts, some, [*wanted.values()], device)] if wanted else []}
+            chosen = _select(map_batches(concepts.activations, data, context)[0], data.ids, count)
+        wanted = by_image(chosen["selection"])
+        data = data.only(list(wanted))
+        return chosen | {"traces": [self.trace(concepts, data, [*wanted.values()], context)] if wanted else []}
 
     def trace(
-        self, concepts: Concepts, data: Dataset, wanted: list[list[int]], device: torch.device
+        self, concepts: Concepts, data: Dataset, wanted: list[list[int]], context: Context
     ) -> PartResult:
-        """Trace the `wanted` concepts of each photo."""
-        labels, extents, weights = list[Any](), [], defaultdict(list)
-        for images, batch_labels in batches(data, device):
+        """Trace the `wanted` concepts of each image."""
+        labels: list[Any] = []
+        extents = []
+        weights = defaultdict(list)
+        for images, batch_labels in batches(data, context):
             here = slice(len(labels), len(labels) + len(images))
             labels += batch_labels
             for name, maps in zip(data.ids[here], concepts.batch_maps(images, wanted[here]), strict=True):
@@ -108,24 +114,24 @@ class Tracer:
                 both = torch.stack([maps, top_pixels(maps, derive_seed(self.seed, name, "ties"))], 1)
                 for encoder, grid in self.grids.items():
                     weights[encoder].append(on_grid(both.flatten(0, 1), grid).unflatten(0, (-1, 2)).cpu())
-        stacked = {encoder: torch.cat(each) for encoder, each in weights.items()}
+        stacked = {encoder: torch.cat(parts) for encoder, parts in weights.items()}
         return {"labels": labels, "extents": torch.cat(extents), "weights": stacked}
 
-    def _activate(self, model: nn.Module, data: Dataset, device: torch.device) -> PartResult:
-        return {"activations": over(self.concepts(model, None, device).activations, data, device)[0]}
+    def _activate(self, model: nn.Module, data: Dataset, context: Context) -> PartResult:
+        return {"activations": map_batches(self.concepts(model, None, context).activations, data, context)[0]}
 
     def _trace(
-        self, model: nn.Module, data: Dataset, wanted: list[list[int]], device: torch.device
+        self, model: nn.Module, data: Dataset, wanted: list[list[int]], context: Context
     ) -> PartResult:
-        return self.trace(self.concepts(model, None, device), data, wanted, device)
+        return self.trace(self.concepts(model, None, context), data, wanted, context)
 
 
 def _select(activations: Tensor, ids: list[str], count: int) -> PartResult:
-    """Draw `count` of the concepts that have enough photos, by the global generator."""
+    """Draw `count` of the concepts that have enough images, by the global generator."""
     tops = {j: top_images(activations[:, j]) for j in torch.randperm(activations.shape[1]).tolist()}
     eligible = [j for j, top in tops.items() if len(top) >= LEAST_IMAGES]
     selection = {
-        j: dict(zip((ids[at] for at in tops[j].tolist()), activations[tops[j], j].tolist(), strict=True))
+        j: dict(zip((ids[i] for i in tops[j].tolist()), activations[tops[j], j].tolist(), strict=True))
         for j in eligible[:count]
     }
     return {"selection": selection, "eligible": len(eligible)}
@@ -134,8 +140,10 @@ def _select(activations: Tensor, ids: list[str], count: int) -> PartResult:
 def top_pixels(maps: Tensor, seed: int) -> Tensor:
     """Put 1 on each map's highest pixels, with ties in a seeded random order."""
     order = torch.randperm(maps[0].numel(), generator=torch.Generator().manual_seed(seed)).to(maps.device)
-    values, count = maps.flatten(1)[:, order], round(MATCHED_AREA * len(order))
+    values = maps.flatten(1)[:, order]
+    count = round(MATCHED_AREA * len(order))
     lowest = values.topk(max(count, 1), sorted=False).values.amin(1, keepdim=True)  # far quicker than a sort
-    above, tied = values > lowest, values == lowest
+    above = values > lowest
+    tied = values == lowest
     top = above | (tied & (tied.cumsum(1) <= count - above.sum(1, keepdim=True)))
     return torch.zeros_like(values).index_copy(1, order, top.to(values)).view(maps.shape)

@@ -1,7 +1,6 @@
-"""The studies behind the C²-score: an encoder's view of the test photos, and a set of concepts under it."""
+"""The studies behind the C²-score: an encoder's view of the test images, and a set of concepts under it."""
 
 import math
-import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from xaibook.experiments.context import BATCH, Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, resumed, split
+from xaibook.experiments.studies import Outcome, Study, Tables
+from xaibook.store.snapshots import PartResult
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import DataMissing, InputError
-from xaibook.experiments.parts import PartResult, in_parts, joined, resumed
-from xaibook.experiments.studies import Outcome, StudyLoader
 from xaibook.models import dino
 from xaibook.models.loading import load_model
-from xaibook.papers.fact.concept_tracing import ALL, ConceptSource, Selection, Tracer, by_photo
+from xaibook.papers.fact.concept_tracing import ALL, ConceptSource, Selection, Tracer, by_image
 from xaibook.papers.fact.consistency import (
     LEAST_IMAGES,
     c2_score,
@@ -31,8 +32,8 @@ from xaibook.papers.fact.consistency import (
     region_means,
     top_images,
 )
-from xaibook.papers.fact.dictionary_study import OnBackbone, from_cache
-from xaibook.papers.fact.passes import over, over_in_parts
+from xaibook.papers.fact.dictionary_study import OnBackbone
+from xaibook.papers.fact.passes import map_batches, map_in_parts
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 
@@ -52,7 +53,7 @@ class _Encoded(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class EncoderStudy(OnBackbone):
     """An encoder's mean feature (`centre`), and the random concept's consistency (`baselines`) over all
-    classes and within each. The photos' features stay in the cache, as its weights.
+    classes and within each. The images' features stay in the cache, as its weights.
     """
 
     kind = "encoder"
@@ -60,39 +61,36 @@ class EncoderStudy(OnBackbone):
     encoder: str = dino.NAME
     side: int = 224
 
-    def features(self, ids: list[str], device: torch.device) -> Tensor:
+    def features(self, ids: list[str], context: Context) -> Tensor:
         model = dino.load_dino(self.side) if self.encoder == dino.NAME else load_model(self.encoder)
-        photos = self.bcos().photos(size=self.side).only(ids)
-        return over_in_parts(f"Encoding with {self.encoder}", self._encode, model, photos, device)[
-            0
-        ].contiguous()
+        data = self.bcos().photos(context, size=self.side).only(ids)
+        features, _ = map_in_parts(f"Encoding with {self.encoder}", self._encode, model, data, context)
+        return features.contiguous()
 
     def _encode(self, model: Any, images: Tensor) -> Tensor:
         images = model.normalised(functional.interpolate(images, self.side, mode="bilinear"))
         (last,) = model.network.forward_intermediates(images, indices=1, norm=True, intermediates_only=True)
         return last.half()
 
-    def run(self, device: torch.device) -> Outcome:
-        data = self.bcos().photos()
-        features, rows = self.features(data.ids, device), []
-        centre = torch.stack([each.double().mean((1, 2)) for each in features]).mean(0)
-        own = _lookup(data.ids, features)
-        for group, ids in {ALL: data.ids, **_by_class(data)}.items():
-            rows += [
-                resumed((group, draw), partial(self._baseline, group, draw, ids, own, centre))
-                for draw in range(DRAWS)
-            ]
+    def run(self, context: Context) -> Outcome:
+        data = self.bcos().photos(context)
+        features = self.features(data.ids, context)
+        centre = torch.stack([image.double().mean((1, 2)) for image in features]).mean(0)
+        lookup = _lookup(data.ids, features)
+        rows = [
+            resumed((group, draw), partial(self._baseline, group, draw, ids, lookup, centre), context)
+            for group, ids in {ALL: data.ids, **_by_class(data)}.items()
+            for draw in range(DRAWS)
+        ]
         tables = {
             "baselines": pd.DataFrame(rows),
             "centre": pd.DataFrame({"channel": range(len(centre)), "mean": centre.numpy()}),
         }
         return Outcome(tables, weights=safetensors.torch.save({"features": features}))
 
-    def recheck(
-        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
-    ) -> dict[str, pd.DataFrame]:
-        group, ids = draws.choice(sorted(_by_class(self.bcos().photos()).items()))
-        row = self._baseline(group, 0, ids, lambda some: self.features(some, device), _centre(recorded(self)))
+    def recheck(self, context: Recheck) -> Tables:
+        group, ids = context.draws.choice(sorted(_by_class(self.bcos().photos(context)).items()))
+        row = self._baseline(group, 0, ids, partial(self.features, context=context), _centre(context.outcome(self)))
         return {"baselines": pd.DataFrame([row])}
 
     def _baseline(
@@ -103,26 +101,26 @@ class EncoderStudy(OnBackbone):
             return random_map(self.side, torch.Generator().manual_seed(seed))
 
         if group != ALL:
-            ids = [ids[at] for at in top_images(torch.stack([noise(name).sum() for name in ids]))]
-        seen = features(ids)
-        maps = torch.cat([on_grid(noise(name)[None], seen.shape[2:]) for name in ids])
-        found = concept_consistency(seen, maps, maps.sum((1, 2)), centre)
-        return {"group": group, "draw": draw, "consistency": found}
+            ids = [ids[i] for i in top_images(torch.stack([noise(name).sum() for name in ids]))]
+        encoded = features(ids)
+        maps = torch.cat([on_grid(noise(name)[None], encoded.shape[2:]) for name in ids])
+        consistency = concept_consistency(encoded, maps, maps.sum((1, 2)), centre)
+        return {"group": group, "draw": draw, "consistency": consistency}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConsistencyStudy(OnBackbone):
-    """A seeded sample of concepts: their top photos (`photos`), and their `scores` under each encoder.
+    """A seeded sample of concepts: their top images (`photos`), and their `scores` under each encoder.
 
-    A score's `variant` is "plain", or a control: the maps "shuffled" among the concept's photos, or "flat";
-    its top "ten" photos; each map's top "tenth" of the pixels; both, as "matched"; or "raw", not centred.
+    A score's `variant` is "plain", or a control: the maps "shuffled" among the concept's images, or "flat";
+    its top "ten" images; each map's top "tenth" of the pixels; both, as "matched"; or "raw", not centred.
 
     Attributes:
         source: Whose concepts. CRP and CRAFT are those of the standard network's layer4.
         concepts: How many to score.
         encoders: DINOv2, or timm names.
-        side: The size at which the encoders see the photos.
-        craft_photos: The training photos of each class that CRAFT is fitted on.
+        side: The size at which the encoders see the images.
+        craft_photos: The training images of each class that CRAFT is fitted on.
     """
 
     kind = "consistency"
@@ -136,63 +134,53 @@ class ConsistencyStudy(OnBackbone):
     def builds_on(self) -> dict[str, int]:
         return super().builds_on() | {"study encoder": EncoderStudy.version}
 
-    def run(self, device: torch.device) -> Outcome:
-        find, data, encoded = from_cache(device), self.bcos().photos(), {}
-        model = self._model(find, device)
+    def run(self, context: Context) -> Outcome:
+        data = self.bcos().photos(context)
+        model = self._model(context)
+        encoded = {}
         for encoder in self.encoders:
-            outcome = find(self._seen_by(encoder))
+            outcome = context.outcome(self._encoder_study(encoder))
             encoded[encoder] = self._encoded(outcome, data.ids, outcome.state()["features"])
         tracer = self._tracer(encoded)
         if self.source in ("craft", "class_marker"):
-            groups, examples = _by_class(data), self._examples()
+            groups = _by_class(data)
+            examples = self._examples(context)
             count = math.ceil(self.concepts / len(groups))
-            jobs = [(group, data.only(ids), examples(group), count) for group, ids in groups.items()]
-            traced = dict(
-                zip(
-                    groups,
-                    in_parts(f"Tracing {self.source}", tracer.of_class, model, jobs, device),
-                    strict=True,
-                )
-            )
+            parts = [(group, data.only(ids), examples(group), count) for group, ids in groups.items()]
+            results = in_parts(f"Tracing {self.source}", tracer.of_class, model, parts, context)
+            traced = dict(zip(groups, results, strict=True))
         else:
-            traced = {ALL: tracer.shared(model, data, self.concepts, device)}
+            traced = {ALL: tracer.shared(model, data, self.concepts, context)}
         scored = [
-            self._score(group, each["selection"], each["traces"], encoded)
-            for group, each in traced.items()
-            if each["selection"]
+            self._score(group, result["selection"], result["traces"], encoded, context)
+            for group, result in traced.items()
+            if result["selection"]
         ]
         if not scored:
-            raise InputError(
-                f"No {self.source} concept is active on {LEAST_IMAGES} photos. Score more photos."
-            )
+            raise InputError(f"No {self.source} concept is active on {LEAST_IMAGES} images. Score more.")
         tables = {name: joined(scored, name) for name in scored[0]}
-        return Outcome(tables, {"eligible": sum(each["eligible"] for each in traced.values())})
+        return Outcome(tables, {"eligible": sum(result["eligible"] for result in traced.values())})
 
-    def recheck(
-        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
-    ) -> dict[str, pd.DataFrame]:
-        """One concept on its recorded photos, under the first encoder."""
-        data, model = self.bcos().photos(), self._model(recorded, device)
-        (group, concept), rows = draws.choice(
-            list(recorded(self).tables["photos"].groupby(["group", "concept"]))
-        )
+    def recheck(self, context: Recheck) -> Tables:
+        """Recompute one concept on its recorded images, under the first encoder."""
+        data = self.bcos().photos(context)
+        model = self._model(context)
+        by_concept = context.outcome(self).tables["photos"].groupby(["group", "concept"])
+        names, rows = context.draws.choice(list(by_concept))
+        group, concept = map(int, names)
         if not set(ids := list(rows["sample"])) <= set(data.ids):
-            raise DataMissing(f"This copy of {data.name} lacks some of their photos.")
-        group, concept, data, encoder = (
-            int(group),
-            int(concept),
-            data.only(ids),
-            self._seen_by(self.encoders[0]),
-        )
-        encoded = {encoder.encoder: self._encoded(recorded(encoder), ids, encoder.features(ids, device))}
+            raise DataMissing(f"This copy of {data.name} lacks some of their images.")
+        data = data.only(ids)
+        study = self._encoder_study(self.encoders[0])
+        encoded = {study.encoder: self._encoded(context.outcome(study), ids, study.features(ids, context))}
         tracer = self._tracer(encoded)
-        concepts = tracer.concepts(model, self._examples()(group), device)
+        concepts = tracer.concepts(model, self._examples(context)(group), context)
         with global_seed(self.seed):
-            strengths = over(concepts.activations, data, device)[0][:, concept].tolist()
-        trace = tracer.trace(concepts, data, [[concept]] * len(ids), device)
-        return self._score(group, {concept: dict(zip(ids, strengths, strict=True))}, [trace], encoded)
+            strengths = map_batches(concepts.activations, data, context)[0][:, concept].tolist()
+        trace = tracer.trace(concepts, data, [[concept]] * len(ids), context)
+        return self._score(group, {concept: dict(zip(ids, strengths, strict=True))}, [trace], encoded, context)
 
-    def _seen_by(self, encoder: str) -> EncoderStudy:
+    def _encoder_study(self, encoder: str) -> EncoderStudy:
         return EncoderStudy(backbone=self.backbone, encoder=encoder, side=self.side, seed=self.seed)
 
     def _encoded(self, outcome: Outcome, ids: list[str], features: Tensor) -> _Encoded:
@@ -201,52 +189,52 @@ class ConsistencyStudy(OnBackbone):
         return _Encoded(_lookup(ids, features), tuple(features.shape[2:]), _centre(outcome), baseline)
 
     def _tracer(self, encoded: Mapping[str, _Encoded]) -> Tracer:
-        return Tracer(self.source, {encoder: each.grid for encoder, each in encoded.items()}, self.seed)
+        return Tracer(self.source, {name: encoder.grid for name, encoder in encoded.items()}, self.seed)
 
-    def _model(self, find: StudyLoader, device: torch.device) -> nn.Module:
+    def _model(self, context: Context) -> nn.Module:
         """Load the network that holds the concepts."""
         if self.source == "fact":
-            return self.fact(find, device)
+            return self.fact(context)
         if self.source == "channels":
-            return Fact(find(self.bcos()).model(), self.layer).to(device)
-        return nn.Identity() if self.source == "class_marker" else self.bcos().standard_model(device)
+            return self.channels(context)
+        return nn.Identity() if self.source == "class_marker" else self.bcos().standard_model(context)
 
-    def _examples(self) -> Callable[[int], Dataset | None]:
-        """Map a class to the training photos that CRAFT is fitted on. Other sources have none."""
+    def _examples(self, context: Context) -> Callable[[int], Dataset | None]:
+        """Map a class to the training images that CRAFT is fitted on. Other sources have none."""
         if self.source != "craft":
             return lambda _: None
-        train = self.bcos().photos(training=True)
-        members = _by_class(train)
-        return lambda group: train.only(members[group][: self.craft_photos])
+        train_set = self.bcos().photos(context, training=True)
+        members = _by_class(train_set)
+        return lambda group: train_set.only(members[group][: self.craft_photos])
 
     def _score(
-        self, group: int, selection: Selection, traces: Sequence[PartResult], encoded: Mapping[str, _Encoded]
-    ) -> dict[str, pd.DataFrame]:
-        wanted = by_photo(selection)
+        self, group: int, selection: Selection, traces: Sequence[PartResult], encoded: Mapping[str, _Encoded], context: Context
+    ) -> Tables:
+        wanted = by_image(selection)
         labels = dict(zip(wanted, (label for part in traces for label in part["labels"]), strict=True))
         pairs = ((concept, name) for name, own in wanted.items() for concept in own)
-        places = {pair: at for at, pair in enumerate(pairs)}
+        places = {pair: i for i, pair in enumerate(pairs)}
         extents = torch.cat([part["extents"] for part in traces]).tolist()
-        photos = [
+        images = [
             [group, concept, name, labels[name], strength, extents[places[concept, name]]]
             for concept, top in selection.items()
             for name, strength in top.items()
         ]
         scores = []
-        for encoder, seen in encoded.items():
+        for encoder, view in encoded.items():
             weights = torch.cat([part["weights"][encoder] for part in traces])
             for concept, top in selection.items():
                 maps = weights[[places[concept, name] for name in top]]
                 seed = derive_seed(self.seed, f"{group} {concept}", "shuffle")
                 variants = resumed(
-                    fingerprint(encoder, seed, top, maps), partial(_variants, seen, top, maps, seed)
+                    fingerprint(encoder, seed, top, maps), partial(_variants, view, top, maps, seed), context
                 )
                 for variant, value in variants.items():
-                    score = math.nan if variant == "raw" else c2_score(value, seen.baseline)
+                    score = math.nan if variant == "raw" else c2_score(value, view.baseline)
                     scores.append([group, concept, encoder, variant, value, score])
         return {
             "photos": pd.DataFrame(
-                photos, columns=["group", "concept", "sample", "label", "activation", "extent"]
+                images, columns=["group", "concept", "sample", "label", "activation", "extent"]
             ),
             "scores": pd.DataFrame(
                 scores, columns=["group", "concept", "encoder", "variant", "consistency", "c2"]
@@ -257,14 +245,14 @@ class ConsistencyStudy(OnBackbone):
 def _variants(encoded: _Encoded, top: dict[str, float], maps: Tensor, seed: int) -> dict[str, float]:
     own, tenth = maps.unbind(1)
     cycle = torch.randperm(len(maps), generator=torch.Generator().manual_seed(seed))
-    shuffled = torch.empty_like(own).index_copy(0, cycle, own[cycle.roll(1)])  # no photo keeps its own
+    shuffled = torch.empty_like(own).index_copy(0, cycle, own[cycle.roll(1)])  # no image keeps its own
     kinds = {"plain": own, "shuffled": shuffled, "flat": torch.ones_like(own), "tenth": tenth}
     raw = region_means(encoded.features(list(top)), torch.stack([*kinds.values()], 1))
     means = dict(zip(kinds, (raw - encoded.centre).unbind(1), strict=True))
     means |= {"ten": means["plain"][:MATCHED_IMAGES], "matched": means["tenth"][:MATCHED_IMAGES]}
     strengths = torch.tensor([*top.values()])
     return {
-        name: mean_cosine(each, strengths[: len(each)]) for name, each in (means | {"raw": raw[:, 0]}).items()
+        name: mean_cosine(x, strengths[: len(x)]) for name, x in (means | {"raw": raw[:, 0]}).items()
     }
 
 
@@ -276,8 +264,8 @@ def _by_class(data: Dataset) -> dict[int, list[str]]:
 
 
 def _lookup(ids: list[str], values: Tensor) -> Callable[[list[str]], Tensor]:
-    places = {name: at for at, name in enumerate(ids)}
-    return lambda some: values if some == ids else values[[places[name] for name in some]]
+    places = {name: i for i, name in enumerate(ids)}
+    return lambda wanted: values if wanted == ids else values[[places[name] for name in wanted]]
 
 
 def _centre(outcome: Outcome) -> Tensor:

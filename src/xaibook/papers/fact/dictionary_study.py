@@ -1,45 +1,47 @@
-"""The studies that train a dictionary in a B-cos classifier, and that compare two dictionaries."""
+"""The studies that train a sparse autoencoder (SAE) in a B-cos classifier, and that compare two."""
 
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from xaibook import paths, settings
+from xaibook.experiments.context import BATCH, Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, resumed, split
+from xaibook.experiments.studies import Outcome, Study, Tables, make_study
+from xaibook.store.snapshots import PartResult
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
-from xaibook.experiments.parts import BATCH, PartResult, current, in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, StudyLoader, make_study, run_cached
 from xaibook.papers.fact.autoencoder import Dictionary, train_dictionary, training_vectors
 from xaibook.papers.fact.bcos import six_channels
-from xaibook.papers.fact.bcos_study import BcosStudy, drawn, round_and_save
+from xaibook.papers.fact.bcos_study import BcosStudy, round_and_save
 from xaibook.papers.fact.measures import count_for_share, label_entropy, matched_cosines
-from xaibook.papers.fact.passes import batches, over
+from xaibook.papers.fact.passes import batches, map_batches
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 
-TRACED = 100  # the first photos, whose strongest concept is also traced to its pixels
+TRACED = 100  # the first images, whose strongest concept is also traced to its pixels
 
 
 @dataclass(frozen=True, kw_only=True)
 class DictionaryRecipe:
-    """A study's `dictionary`.
+    """How a study's sparse autoencoder, its `dictionary`, is trained.
 
     Attributes:
         size: K, the number of concepts.
         k: How many are active at one position.
-        steps: 0 leaves the dictionary untrained.
+        steps: 0 leaves it untrained.
         batch: Feature vectors in a step.
         rate: Adam's peak learning rate.
-        held_out: Training photos set aside to choose the best checkpoint. With none, the last is kept.
-        start: Dictionaries that share this and the seed share their first weights and their batches.
+        held_out: Training images set aside to choose the best checkpoint. With none, the last is kept.
+        start: SAEs that share this and the seed share their first weights and their batches.
     """
 
     size: int
@@ -51,10 +53,6 @@ class DictionaryRecipe:
     start: settings.Seed = settings.Seed(0)  # noqa: RUF009
 
 
-def from_cache(device: torch.device) -> StudyLoader:
-    return lambda study: run_cached(study, device)
-
-
 @dataclass(frozen=True, kw_only=True)
 class OnBackbone(Study):
     """A study that builds on the "bcos" study with the settings `backbone`, at one of its layers."""
@@ -64,134 +62,133 @@ class OnBackbone(Study):
     dictionary: Mapping[str, Any] | None = None
 
     def bcos(self) -> BcosStudy:
-        found = make_study("bcos", {**self.backbone, "seed": self.seed})
-        assert isinstance(found, BcosStudy)
-        return found
+        return cast(BcosStudy, make_study(BcosStudy, {**self.backbone, "seed": self.seed}))
 
-    def datasets(self) -> Sequence[Dataset]:
-        return self.bcos().datasets()
+    def datasets(self, context: Context) -> Sequence[Dataset]:
+        return self.bcos().datasets(context)
 
     def builds_on(self) -> dict[str, int]:
-        uses_one = self.dictionary is not None and not isinstance(self, DictionaryStudy)
-        return {"study bcos": BcosStudy.version} | (
-            {"study dictionary": DictionaryStudy.version} if uses_one else {}
-        )
+        versions = {"study bcos": BcosStudy.version}
+        if self.dictionary is not None and not isinstance(self, DictionaryStudy):
+            versions["study dictionary"] = DictionaryStudy.version
+        return versions
 
     def recipe(self) -> DictionaryRecipe:
         if not {"size", "k", "steps"} <= set(self.dictionary or {}):
             raise InputError(f"The {self.kind} study needs a dictionary with a size, a k and steps.")
         return DictionaryRecipe(**settings.changed("dictionary", DictionaryRecipe, self.dictionary or {}))
 
-    def trained(self, dictionary: Mapping[str, Any] | None = None) -> "DictionaryStudy":
+    def sae(self, dictionary: Mapping[str, Any] | None = None) -> "DictionaryStudy":
         return DictionaryStudy(
             backbone=self.backbone, layer=self.layer, dictionary=dictionary or self.dictionary, seed=self.seed
         )
 
-    def fact(self, find: StudyLoader, device: torch.device) -> Fact:
-        dictionary = find(self.trained()).model()
-        return Fact(find(self.bcos()).model(), self.layer, dictionary).to(device)
+    def channels(self, context: Context) -> Fact:
+        """Return the B-cos network with no SAE, whose concepts are the layer's channels."""
+        return Fact(context.outcome(self.bcos()).model(), self.layer).to(context.device)
 
-    def rebuilt(self, outcome: Outcome) -> Any:
-        raise InputError(f'The {self.kind} study trains no model. Ask a "bcos" or a "dictionary" study.')
+    def fact(self, context: Context) -> Fact:
+        sae = context.outcome(self.sae()).model()
+        return Fact(context.outcome(self.bcos()).model(), self.layer, sae).to(context.device)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DictionaryStudy(OnBackbone):
-    """A trained dictionary, with what it does to each test photo (`photos`) and each concept's reach."""
+    """A trained SAE, with what it does to each test image (`photos`) and where its `concepts` are active."""
 
     kind = "dictionary"
     version = 2
 
-    def run(self, device: torch.device) -> Outcome:
-        recipe, (train, test) = self.recipe(), self.datasets()
-        if (kept := len(train) - recipe.held_out) < 1:
-            raise InputError(f"Holding out {recipe.held_out} of {len(train)} photos leaves none. Hold fewer.")
-        backbone = from_cache(device)(self.bcos())
-        model, classes = Fact(backbone.model(), self.layer).to(device), backbone.facts["classes"]
-        held_out, seen = keeping_resized(train[kept:]), fingerprint(*model.state_dict().values())
-        channels = over(model.activations, test[:1], device)[0].shape[1]
+    def run(self, context: Context) -> Outcome:
+        recipe = self.recipe()
+        train_set, test_set = self.datasets(context)
+        if (count := len(train_set) - recipe.held_out) < 1:
+            raise InputError(f"Holding out {recipe.held_out} of {len(train_set)} images leaves none. Hold fewer.")
+        backbone = context.outcome(self.bcos())
+        classes = backbone.facts["classes"]
+        model = Fact(backbone.model(), self.layer).to(context.device)
+        val_set = keeping_resized(train_set[count:])
+        network_id = fingerprint(*model.state_dict().values())
+        channels = map_batches(model.activations, test_set[:1], context)[0].shape[1]
 
         def accuracy() -> float:
-            predicted, labels = over(lambda images: model(images).argmax(1), held_out, device)
+            predicted, labels = map_batches(lambda images: model(images).argmax(1), val_set, context)
             return float((torch.tensor(classes)[predicted] == torch.tensor(labels)).float().mean())
 
         def fit() -> PartResult:
             with global_seed(derive_seed(self.seed, str(recipe.start), "dictionary")):
-                model.dictionary = fitted = Dictionary(channels, recipe.size, recipe.k).to(device)
+                model.dictionary = sae = Dictionary(channels, recipe.size, recipe.k).to(context.device)
                 if recipe.steps:
-                    vectors = _vectors(self.bcos(), paths.data_dir(), self.layer, kept, device)
-                    choose, snapshots = (
-                        accuracy if recipe.held_out else None,
-                        current().snapshots(seen, "steps"),
-                    )
-                    train_dictionary(
-                        fitted, vectors, recipe.steps, recipe.batch, recipe.rate, choose, snapshots
-                    )
-            return dict(fitted.state_dict())
+                    # A layer's SAEs are trained one after another, on the same vectors.
+                    key = network_id, self.layer, self.seed, train_set.read, count
+                    compute = partial(self._vectors, backbone, train_set[:count], context)
+                    vectors = context.remember("feature vectors", key, compute)
+                    validate = accuracy if recipe.held_out else None
+                    snapshots = context.parts.snapshots(network_id, "steps")
+                    train_dictionary(sae, vectors, recipe.steps, recipe.batch, recipe.rate, validate, snapshots)
+            return dict(sae.state_dict())
 
-        model.dictionary = dictionary = self._holding(resumed(seen, fit)).to(device)
-        weights = round_and_save(dictionary)
-        photos, activations = _measure(model, test, classes, test.ids[:TRACED], device)
+        model.dictionary = self._with_weights(resumed(network_id, fit, context)).to(context.device)
+        weights = round_and_save(model.dictionary)
+        rows, activations = _measure(model, test_set, classes, test_set.ids[:TRACED], context)
         concepts = {
             "concept": range(recipe.size),
             "active": (activations > 0).double().mean(0).numpy(),
-            "entropy": label_entropy(activations, photos["label"].tolist()).numpy(),
+            "entropy": label_entropy(activations, rows["label"].tolist()).numpy(),
         }
-        return Outcome({"photos": photos, "concepts": pd.DataFrame(concepts)}, weights=weights)
+        return Outcome({"photos": rows, "concepts": pd.DataFrame(concepts)}, weights=weights)
 
-    def recheck(
-        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
-    ) -> dict[str, pd.DataFrame]:
-        outcome, model = recorded(self), self.fact(recorded, device)
-        some = drawn(self.bcos().photos(), outcome, photos, draws)
-        traced = list(outcome.tables["photos"]["sample"][:TRACED])
-        classes = recorded(self.bcos()).facts["classes"]
-        return {"photos": _measure(model, some, classes, traced, device)[0]}
+    def recheck(self, context: Recheck) -> Tables:
+        model = self.fact(context)
+        ids = list(context.outcome(self).tables["photos"]["sample"])
+        data = context.sample(self.bcos().photos(context), ids)
+        classes = context.outcome(self.bcos()).facts["classes"]
+        return {"photos": _measure(model, data, classes, ids[:TRACED], context)[0]}
 
     def test_scores(self, outcome: Outcome) -> dict[str, pd.Series]:
         rows = outcome.tables["photos"]
         return {"accuracy": rows["label"] == rows["predicted"]} if self.recipe().steps else {}
 
-    def rebuilt(self, outcome: Outcome) -> Dictionary:
-        return self._holding(outcome.state())
+    def rebuild(self, outcome: Outcome) -> Dictionary:
+        return self._with_weights(outcome.state())
 
-    def _holding(self, state: Mapping[str, Tensor]) -> Dictionary:
+    def _with_weights(self, state: Mapping[str, Tensor]) -> Dictionary:
         recipe = self.recipe()
         with global_seed(0):
             dictionary = Dictionary(state["encoder"].shape[1], recipe.size, recipe.k)
         dictionary.load_state_dict(state)
         return dictionary.eval().requires_grad_(False)
 
-
-@lru_cache(maxsize=1)  # a layer's dictionaries are trained one after another
-def _vectors(study: BcosStudy, data_folder: Path, layer: str, count: int, device: torch.device) -> Tensor:
-    network = from_cache(device)(study).model().to(device)
-    with global_seed(derive_seed(study.seed, layer, "vectors")):
-        train = study.photos(training=True)[:count]
-        # In fixed batches: the draws follow them, and training amplifies rounding.
-        return over(partial(training_vectors, network, layer), train, device, BATCH)[0]
+    def _vectors(self, backbone: Outcome, data: Dataset, context: Context) -> Tensor:
+        network = backbone.model().to(context.device)
+        with global_seed(derive_seed(self.seed, self.layer, "vectors")):
+            # In fixed batches: the draws follow them, and training amplifies rounding.
+            return map_batches(partial(training_vectors, network, self.layer), data, context, BATCH)[0]
 
 
 def _measure(
-    model: Fact, data: Dataset, classes: list[int], traced: list[str], device: torch.device
+    model: Fact, data: Dataset, classes: list[int], traced: list[str], context: Context
 ) -> tuple[pd.DataFrame, Tensor]:
-    """Return a row for each photo, and the concepts' activations."""
-    jobs = [(some, classes, traced) for some in split(data)]
-    parts = in_parts("Scoring a dictionary", _measure_part, model, jobs, device)
-    return joined(parts, "photos"), torch.cat([part["activations"] for part in parts])
+    """Return a row for each image, and the concepts' activations."""
+    parts = [(part, classes, traced) for part in split(data)]
+    results = in_parts("Scoring an SAE", _measure_part, model, parts, context)
+    return joined(results, "photos"), torch.cat([result["activations"] for result in results])
 
 
 @torch.no_grad()
 def _measure_part(
-    model: Fact, data: Dataset, classes: list[int], traced: list[str], device: torch.device
+    model: Fact, data: Dataset, classes: list[int], traced: list[str], context: Context
 ) -> PartResult:
     assert model.dictionary is not None
-    parts, activations, names = [], [], iter(data.ids)
-    for images, labels in batches(data, device):
+    tables = []
+    activations = []
+    names = iter(data.ids)
+    for images, labels in batches(data, context):
         features = model.front(six_channels(images))
         codes = model.dictionary.encode(features)
         logit, predicted = model.logits(codes).max(1)
-        shares, strengths = model.contributions(codes, predicted), codes.sum((2, 3))
+        shares = model.contributions(codes, predicted)
+        strengths = codes.sum((2, 3))
         edited = model.logits(codes, torch.ones_like(shares).scatter(1, shares.argmax(1, keepdim=True), 0))
         residual = features - model.dictionary.decode(codes)
         ids = [next(names) for _ in labels]
@@ -210,31 +207,29 @@ def _measure_part(
             "logit_without_top": edited.gather(1, predicted[:, None])[:, 0],
             "changed_without_top": edited.argmax(1) != predicted,
         }
-        row = {"sample": ids, "label": labels, "predicted": [classes[each] for each in predicted.tolist()]}
-        parts.append(
-            pd.DataFrame(row | {name: each.float().cpu().numpy() for name, each in measures.items()})
+        row = {"sample": ids, "label": labels, "predicted": [classes[i] for i in predicted.tolist()]}
+        tables.append(
+            pd.DataFrame(row | {name: x.float().cpu().numpy() for name, x in measures.items()})
         )
         activations.append(strengths.cpu())
-    return {"photos": pd.concat(parts, ignore_index=True), "activations": torch.cat(activations)}
+    return {"photos": pd.concat(tables, ignore_index=True), "activations": torch.cat(activations)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class StabilityStudy(OnBackbone):
-    """The cosine of each direction of `dictionary` with its partner in the dictionary `other`."""
+    """The cosine of each direction of the SAE `dictionary` with its partner in the SAE `other`."""
 
     kind = "stability"
     version = 3
     other: Mapping[str, Any]
 
-    def run(self, device: torch.device) -> Outcome:
-        return Outcome(self._tables(from_cache(device)))
+    def run(self, context: Context) -> Outcome:
+        return Outcome(self._tables(context))
 
-    def recheck(
-        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
-    ) -> dict[str, pd.DataFrame]:
-        return self._tables(recorded)
+    def recheck(self, context: Recheck) -> Tables:
+        return self._tables(context)
 
-    def _tables(self, find: StudyLoader) -> dict[str, pd.DataFrame]:
-        pair = (find(each).state()["decoder"].float() for each in (self.trained(), self.trained(self.other)))
-        cosines = matched_cosines(*pair).numpy()
+    def _tables(self, context: Context) -> Tables:
+        decoders = (context.outcome(sae).state()["decoder"].float() for sae in (self.sae(), self.sae(self.other)))
+        cosines = matched_cosines(*decoders).numpy()
         return {"matches": pd.DataFrame({"concept": range(len(cosines)), "cosine": cosines})}

@@ -7,43 +7,42 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from xaibook.experiments.parts import BATCH
-from xaibook.experiments.studies import Outcome, StudyLoader
+from xaibook.experiments.context import BATCH, Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, resumed, split
+from xaibook.experiments.studies import Outcome, Study, Tables
+from xaibook.store.snapshots import PartResult
 from xaibook.models.devices import synchronise
-from xaibook.papers.fact.dictionary_study import OnBackbone, from_cache
+from xaibook.papers.fact.dictionary_study import OnBackbone
 from xaibook.papers.fact.passes import batches
 from xaibook.papers.fact.traces import Fact
 
 
 @dataclass(frozen=True, kw_only=True)
 class OverheadStudy(OnBackbone):
-    """The `seconds` a photo of each network. They take turns on one batch, so that they share any load."""
+    """The `seconds` that each network takes for an image. A time belongs to its machine, and is not verified.
+
+    The networks take turns on one batch, so that they share any load.
+    """
 
     kind = "overhead"
     version = 3
     rounds: int = 20
 
     @torch.no_grad()
-    def run(self, device: torch.device) -> Outcome:
-        find, rows = from_cache(device), []
+    def run(self, context: Context) -> Outcome:
         networks = {
-            "standard": self.bcos().standard_model(device),
-            "bcos": Fact(find(self.bcos()).model(), self.layer).to(device),
-            "fact": self.fact(find, device),
+            "standard": self.bcos().standard_model(context),
+            "bcos": self.channels(context),
+            "fact": self.fact(context),
         }
-        images, _ = next(batches(self.bcos().photos(), device, BATCH))  # the size is part of what is measured
+        images, _ = next(batches(self.bcos().photos(context), context, BATCH))  # the size is part of what is measured
+        rows = []
         for turn in range(self.rounds + 1):
             for name in random.Random(turn).sample(list(networks), len(networks)):
-                synchronise(device)
+                synchronise(context.device)
                 started = time.perf_counter()
                 networks[name](images)
-                synchronise(device)
+                synchronise(context.device)
                 if turn:  # the first warms up
                     rows.append([turn, name, (time.perf_counter() - started) / len(images)])
         return Outcome({"times": pd.DataFrame(rows, columns=["round", "network", "seconds"])})
-
-    def recheck(
-        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
-    ) -> dict[str, pd.DataFrame]:
-        """Nothing: a time belongs to its machine."""
-        return {}

@@ -1,0 +1,154 @@
+"""What a study runs with: the device, the cache, and the data and outcomes that the run has met."""
+
+import json
+import random
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from xaibook import paths
+from xaibook.datasets.catalog import DATASETS, load_dataset
+from xaibook.datasets.sample import Dataset
+from xaibook.errors import DataMissing
+from xaibook.experiments.studies import Outcome, Study, Tables
+from xaibook.models.devices import BatchLimit, hardware, ieee_fp32
+from xaibook.seeding import fingerprint
+from xaibook.store import studies as store
+from xaibook.store.recording import failed_rows
+from xaibook.store.snapshots import PartCache, Snapshots
+from xaibook.store.table import options_text
+
+BATCH = 16  # where no caller has chosen one, and for whatever must not depend on that choice
+T = TypeVar("T")
+
+
+@dataclass
+class Context:
+    """What a study runs with. None of it enters a key, or changes a result beyond rounding.
+
+    Attributes:
+        device: Where to compute.
+    """
+
+    device: torch.device
+    max_batch: int = BATCH
+    scheduler: str | None = None
+    worker_device: str = "auto"
+    cache: Path = field(default_factory=paths.cache_dir)
+    progress: bool = True
+    memory: dict[Hashable, tuple[object, Any]] = field(default_factory=dict, repr=False)  # the whole run's
+    parts: PartCache = field(default_factory=PartCache, repr=False)  # each study's own
+
+    def __post_init__(self) -> None:
+        self.limit = BatchLimit(self.max_batch)
+        self.cluster_hardware: set[str] = set()
+
+    @property
+    def batch_size(self) -> int:
+        """The most images to pass through a model at once."""
+        return self.limit.size
+
+    def dataset(self, name: str, **options: Any) -> Dataset:
+        """Return `load_dataset(name, **options)`, listing its files once in a run."""
+        load = partial(load_dataset, name, **options)
+        return self.remember((name, options_text(options)), DATASETS.get(name), load)
+
+    def remember(self, name: Hashable, key: object, compute: Callable[[], T]) -> T:
+        """Return `compute()`, and hold it in memory under `name` until another `key` is asked for."""
+        if name not in self.memory or self.memory[name][0] != key:
+            self.memory[name] = key, compute()
+        return self.memory[name][1]
+
+    def snapshots(self, *key: object) -> Snapshots:
+        """Return the checkpoints of the training that `key` names."""
+        return Snapshots(*key, cache=self.cache)
+
+    def fingerprints(self, study: Study) -> dict[str, str]:
+        """Return a fingerprint of each data set that `study` reads, by its name and options."""
+        fingerprints = {}
+        for data in study.datasets(self):
+            name = f"{data.name} {options_text(data.options)} ({len(data)})"
+            value = self.remember(name, (data.read, data.ids), data.fingerprint)
+            # Two of a reader's data sets may share a name and a length.
+            fingerprints[name if fingerprints.get(name, value) == value else f"{name} {value}"] = value
+        return fingerprints
+
+    def has_data_of(self, outcome: Outcome) -> bool:
+        """Say whether this machine has the very data that `outcome` was computed on."""
+        here = self.fingerprints(outcome.study.pinned(outcome.facts))
+        return list(here.values()) == list(outcome.facts["data"].values())
+
+    def outcome(self, study: Study) -> Outcome:
+        """Run a study, or the rest of an interrupted one, unless the cache has it for the very same data.
+
+        Args:
+            study: For instance, one that the running study builds on.
+
+        Returns:
+            Its outcome.
+        """
+        data = self.fingerprints(study)
+        key = study.cache_key()
+        name = key and fingerprint(key, sorted(data.items()))
+        if name and (stored := store.read_cached(self.cache / store.FOLDER / name)):
+            return study.outcome_class(*stored, study)
+        context = replace(self, parts=PartCache(self.cache, name))
+        stored = context._compute(study, data)
+        if failed := failed_rows(stored.tables):
+            warnings.warn(
+                f"{len(failed)} rows of the {study.kind} study failed, and the next run tries them again. "
+                f"The first says: {failed[0]}",
+                stacklevel=2,
+            )
+        elif not name or store.write_cached(self.cache / store.FOLDER / name, study.key(), stored):
+            context.parts.clear()
+        return study.outcome_class(*stored, study)
+
+    def _compute(self, study: Study, data: Mapping[str, str]) -> store.StoredStudy:
+        started = time.perf_counter()
+        with torch.inference_mode(False), nullcontext() if study.allows_tf32 else ieee_fp32():
+            outcome = study.run(self)
+        facts = {
+            "seconds": round(time.perf_counter() - started + self.parts.earlier_seconds),
+            "hardware": "; ".join([hardware(self.device), *sorted(self.cluster_hardware)]),
+        }
+        facts |= json.loads(json.dumps(outcome.facts))  # as they will be read back
+        return store.StoredStudy(outcome.tables, facts | {"data": data}, outcome.weights)
+
+
+@dataclass(kw_only=True)
+class Recheck(Context):
+    """The context of `Study.recheck`, in which `outcome` answers from the recording and nothing is cached."""
+
+    recorded: Mapping[str, Outcome]
+    count: int
+    draws: random.Random
+
+    def outcome(self, study: Study) -> Outcome:
+        return self.recorded[study.key()]
+
+    def sample(self, data: Dataset, recorded_ids: Iterable[str]) -> Dataset:
+        """Draw as many images as `verify --photos` asks for.
+
+        Args:
+            data: The images on this machine.
+            recorded_ids: The ids of those that have recorded rows.
+
+        Returns:
+            A random few of those that are in both.
+        """
+        shared = sorted(set(data.ids) & set(recorded_ids))
+        if not shared:
+            raise DataMissing(f"This copy of {data.name} has none of the recorded images.")
+        return data.only(self.draws.sample(shared, min(self.count, len(shared))))
+
+    def fresh_rows(self, study: Study) -> Tables:
+        with torch.inference_mode(False), ieee_fp32():
+            return study.recheck(self)
