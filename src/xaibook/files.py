@@ -1,9 +1,10 @@
-"""Writes that either happen whole or not at all, and files that carry their checksum in their name."""
+"""Writes that either happen completely or not at all, and files that carry their checksum in their name."""
 
 import hashlib
 import os
 import shutil
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ def check_writable(file: Path) -> None:
         raise InputError(
             f"{file} is a folder, so it cannot be written. Choose another place for the results."
         )
-    folder = next(each for each in file.absolute().parents if each.exists())
+    folder = next(parent for parent in file.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"{folder} is not a folder that you can write to. Choose another for the results.")
 
@@ -64,6 +65,15 @@ def read_checked(path: Path) -> bytes | None:
     except OSError:
         return None
     return content if _checksum(content) == path.stem.rpartition("-")[2] else None
+
+
+def warn_unwritable(folder: Path, error: OSError) -> None:
+    """Warn that the cache in `folder` took no write. Python shows one text from one line only once."""
+    warnings.warn(
+        f"Cannot write to the cache in {folder} ({error.strerror}), so this work would be done again. "
+        "Free some space, or point XAIBOOK_CACHE elsewhere.",
+        stacklevel=1,
+    )
 
 
 def listed(folder: Path, pattern: str) -> list[Path]:
