@@ -1,4 +1,4 @@
-# conda env create --file environment.yml, in the checkout. conda-forge lacks grad-cam, so pip installs the rest.
+# conda env create --file environment.yml, in the checkout. conda-forge lacks grad-cam and Quantus, so pip installs the rest.
 # On a Mac, the pins need Apple silicon and macOS 15.
 name: xaibook
 channels:
@@ -7,6 +7,10 @@ channels:
 dependencies:
   - python>=3.11.5,<3.12
   - pip
+  # It satisfies both grad-cam and Quantus, whose own choice of OpenCV needs libGL, which servers lack.
+  - py-opencv=4.13.*=headless*
+  - numpy=2.3.5
   - pip:
       - --constraint constraints.txt
-      - --editable .
+      - --editable .[clip]
+      - quantus

@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from xaibook import papers
+
+papers.load()
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -13,7 +13,8 @@ from torch import nn
 import xaibook as xb
 from xaibook import paths
 from xaibook.datasets.wm811k_pickle import converted
-from xaibook.experiments.studies import Outcome, Study, run_cached
+from xaibook.experiments.context import Context
+from xaibook.experiments.studies import Outcome, Study
 from xaibook.models.model import Model
 from xaibook.store.recording import Recording
 from xaibook.store.snapshots import Snapshots
@@ -53,26 +54,21 @@ def audit_report(network):
 
 @dataclass(frozen=True, kw_only=True)
 class Constant(Study):
+    __module__ = "xaibook.papers"  # as one of the package's own, whose code is no part of its key
     kind = "constant"
     version = 1
 
-    def datasets(self):
+    def datasets(self, context):
         return []
 
     def run(self, *_):
         return Outcome({"rows": TABLE}, {"answer": 42}, b"weights")
-
-    def recheck(self, *_):
-        return {}
-
-    def rebuilt(self, outcome):
-        return None
 
 
 if __name__ == "__main__":
     audit(model()).to_json(paths.cache_dir() / "audit.json", orient="records", double_precision=15)
     audit_report(model())
     Snapshots("released", 0).save(7, STATE)
-    run_cached(Constant(), torch.device("cpu"))
+    Context(torch.device("cpu")).outcome(Constant())
     converted(PICKLE)
     Recording({}, {"rows": TABLE}, [{"id": "1a"}], {"a.bin": b"\0"}).write(paths.cache_dir() / "recording-v1")

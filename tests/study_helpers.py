@@ -1,15 +1,22 @@
 """Small studies of every kind. As a program, it runs some and kills itself after so many parts."""
 
 import os
+import random
 import signal
 import sys
 
 import pandas as pd
+import torch
 
+from xaibook import papers
 from xaibook.experiments import parts
+from xaibook.experiments.context import Context, Recheck
 from xaibook.experiments.runs import LiveRun
 from xaibook.experiments.studies import make_study
+from xaibook.store.snapshots import PartCache
 
+papers.load()
+CPU = torch.device("cpu")
 ENCODER = "resnet18.a1_in1k"
 BACKBONE = {"network": "bcos_resnet18", "data": "planted", "n_train": 10, "n_test": 12, "pretrained": False}
 AT = {"backbone": BACKBONE, "layer": "layer2", "dictionary": {"size": 16, "k": 2, "steps": 8, "held_out": 2}}
@@ -34,6 +41,18 @@ def outcomes(*names, batch_size=16, scheduler=None):
     return [live.study(STUDIES[name], keep=False) for name in names]
 
 
+def cached(study, device=CPU):
+    return Context(device, progress=False).outcome(study)
+
+
+def uncached(study, device=CPU):
+    return study.run(Context(device))
+
+
+def rechecking(count, *recorded):
+    return Recheck(CPU, recorded={x.study.key(): x for x in recorded}, count=count, draws=random.Random(0))
+
+
 def assert_same(found, expected, tolerance=1e-3):
     for one, other in zip(found, expected, strict=True):
         assert one.tables.keys() == other.tables.keys()
@@ -42,12 +61,12 @@ def assert_same(found, expected, tolerance=1e-3):
 
 
 if __name__ == "__main__":
-    parts.PHOTOS, saved, save = 4, [], parts.Progress.save
+    parts.PART_SIZE, saved, save = 4, [], PartCache.save
 
     def fatal(*given):
         saved.append(save(*given))
         if len(saved) == int(sys.argv[1]):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    parts.Progress.save = fatal
+    PartCache.save = fatal
     outcomes(*sys.argv[2:])

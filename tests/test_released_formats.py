@@ -9,7 +9,7 @@ import released_formats as released
 import torch
 
 from xaibook.datasets import wm811k_pickle
-from xaibook.experiments.studies import run_cached
+from xaibook.experiments.context import Context
 from xaibook.experiments.worker import Worker
 from xaibook.seeding import fingerprint
 from xaibook.store.recording import read_recording
@@ -63,7 +63,7 @@ def test_training_v1():
 
 def test_studies_v1(monkeypatch):
     monkeypatch.setattr(released.Constant, "run", Mock(side_effect=AssertionError("the study ran again")))
-    found = run_cached(released.Constant(), torch.device("cpu"))
+    found = Context(torch.device("cpu")).outcome(released.Constant())
     pd.testing.assert_frame_equal(found.tables["rows"], released.TABLE)
     assert (found.facts["answer"], found.weights) == (42, b"weights")
 

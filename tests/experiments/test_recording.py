@@ -210,7 +210,7 @@ def test_a_few_photos_of_another_copy_are_too_few_to_test(recorded, tmp_path):
 
 @pytest.mark.parametrize(("shift", "passes"), [(0.02, True), (0.2, False)])
 def test_a_method_that_amplifies_rounding_is_held_to_its_mean(recorded, tmp_path, monkeypatch, shift, passes):
-    monkeypatch.setattr("xaibook.experiments.checks.UNSTEADY", ["saliency"])
+    monkeypatch.setattr("xaibook.experiments.verify.UNSTEADY", ["saliency"])
     assert (verify(resealed(recorded[2], tmp_path, shift)).problems == []) == passes
 
 

@@ -12,6 +12,7 @@ import xaibook as xb
 from xaibook import paths
 from xaibook.experiments.checks import Checks
 from xaibook.experiments.retraining import compare, retrain
+from xaibook.experiments.studies import recorded_outcomes
 from xaibook.store.recording import read_recording
 
 
@@ -64,7 +65,7 @@ def recording(tmp_path):
 def test_retraining_bypasses_the_cache_and_catches_results_that_the_recipe_does_not_give(recording, capsys):
     cache, before = os.environ["XAIBOOK_CACHE"], sorted(paths.cache_dir().rglob("*"))
     capsys.readouterr()
-    retrain(recording, honest := Checks())
+    retrain(recorded_outcomes(recording).values(), honest := Checks())
     assert honest.problems == []
     assert [note.split(": ")[0].split(", ")[1] for note in honest.notes] == ["balanced accuracy", "accuracy"]
     assert "Trying the metrics" in capsys.readouterr().err  # which a study from the cache does not print
@@ -73,7 +74,7 @@ def test_retraining_bypasses_the_cache_and_catches_results_that_the_recipe_does_
     predictions, studies = recording.tables["predictions"], recording.tables["studies"]
     predictions["predicted"] = predictions["label"]
     studies["facts"] = json.dumps(json.loads(studies["facts"][0]) | {"data": {}})
-    retrain(recording, flattered := Checks())
+    retrain(recorded_outcomes(recording).values(), flattered := Checks())
     assert len(flattered.problems) == 1
     assert "recorded 1.000" in flattered.problems[0]
     assert "not retrained. This copy of its data is not the recorded one" in flattered.notes[0]

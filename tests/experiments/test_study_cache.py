@@ -1,16 +1,14 @@
 """A cached study is never stale, and never lost to a failed write."""
 
 import json
-import random
 from dataclasses import replace
 
 import pytest
-import torch
-from study_helpers import AT, STUDIES, TRIAL, assert_same, outcomes
+from study_helpers import AT, STUDIES, TRIAL, assert_same, cached, outcomes, rechecking, uncached
 
 from xaibook import paths
 from xaibook.experiments import training
-from xaibook.experiments.studies import make_study, recorded_outcomes, run_cached
+from xaibook.experiments.studies import make_study, recorded_outcomes
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
 from xaibook.papers.fact.bcos_study import BcosStudy
@@ -19,7 +17,6 @@ from xaibook.papers.fact.dictionary_study import DictionaryStudy
 from xaibook.papers.metric_trial.study import MetricStudy
 from xaibook.store.recording import read_recording, recorded_chapters
 
-CPU = torch.device("cpu")
 ALL = STUDIES | {
     "concepts": make_study("concept_model", {}),
     "stability": make_study("stability", AT | {"other": AT["dictionary"]}),
@@ -78,8 +75,8 @@ def test_only_the_digit_with_a_failed_row_is_tried_again(monkeypatch):
     assert not list(paths.cache_dir().glob("studies-v1/*"))
     (mended,) = outcomes("trial")
     assert seen[3:] == [seen[1]]
-    assert_same([mended], [STUDIES["trial"].run(CPU)], 0)
-    rechecked = STUDIES["trial"].recheck(lambda _: broken, 3, random.Random(0), CPU)
+    assert_same([mended], [uncached(STUDIES["trial"])], 0)
+    rechecked = rechecking(3, broken).fresh_rows(STUDIES["trial"])
     assert len(rechecked["scores"]) == len(mended.tables["scores"]) - 1
 
 
@@ -93,7 +90,7 @@ def test_a_map_that_quantus_refuses_is_no_failure(monkeypatch):
         "metric_trial",
         TRIAL | {"maps": [["mask", {}]], "metrics": [["mprt", {"abs": False, "normalise": False}]], "n": 1},
     )
-    assert set(run_cached(study, CPU).tables["scores"]["status"]) == {"not_applicable"}
+    assert set(cached(study).tables["scores"]["status"]) == {"not_applicable"}
 
 
 def test_a_released_entry_is_found_and_a_damaged_one_stays_until_its_successor_is_complete(monkeypatch):
@@ -119,3 +116,9 @@ def test_a_released_entry_is_found_and_a_damaged_one_stays_until_its_successor_i
     monkeypatch.setattr(MetricStudy, "_score_one", None)  # its parts outlived the failed write
     assert_same(outcomes("trial"), [first], 0)
     assert json.loads(file.read_text())["facts"]["correct"] == first.facts["correct"]
+
+
+def test_only_a_study_with_a_warm_up_left_its_released_key():
+    keys = [json.loads(make_study("concept_model", {"warm_up": epochs}).key()) for epochs in (None, 10)]
+    assert keys[0] == {"kind": "concept_model", "version": 1, "settings": {"warm_up": None}}
+    assert keys[1]["builds_on"] == {"warm-up": 2}

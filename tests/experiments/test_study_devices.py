@@ -1,20 +1,16 @@
 """What a study would meet on a GPU or a Mac, imitated on the CPU."""
 
-import random
 from importlib import import_module
 
 import pytest
 import torch
 from pretend_device import PRETEND, Constructors, Elsewhere, Operators
-from study_helpers import BACKBONE, STUDIES, assert_same, outcomes
+from study_helpers import BACKBONE, STUDIES, assert_same, cached, outcomes, rechecking, uncached
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from xaibook.experiments.studies import make_study, run_cached
-from xaibook.papers.fact.dictionary_study import from_cache
+from xaibook.experiments.studies import make_study
 from xaibook.papers.metric_trial import study as metric_study
-
-CPU = torch.device("cpu")
 
 
 class Tf32(TorchFunctionMode):
@@ -41,9 +37,10 @@ class NoDoubles(Operators):
 def test_facts_sums_close_where_tf32_is_the_default():
     study = STUDIES["dictionary"]
     with Tf32():
-        outcome = run_cached(study, CPU)
-        fresh = study.recheck(from_cache(CPU), 12, random.Random(0), CPU)
-        unguarded = type(study).recheck.__wrapped__(study, from_cache(CPU), 12, random.Random(0), CPU)
+        outcome = cached(study)
+        context = rechecking(12, outcome, cached(study.bcos()))
+        fresh = context.fresh_rows(study)
+        unguarded = study.recheck(context)
     for tables in (outcome.tables, fresh):
         assert tables["photos"]["logit_error"].median() < 1e-5
     assert unguarded["photos"]["logit_error"].median() > 1e-4
@@ -56,7 +53,7 @@ def test_a_device_without_doubles_gives_the_same_rows(name, monkeypatch):
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda _: None)
     expected = outcomes(name)
     with NoDoubles(), Constructors():
-        found = STUDIES[name].run(PRETEND)
+        found = uncached(STUDIES[name], PRETEND)
     assert_same([found], expected)
 
 
@@ -64,14 +61,14 @@ def test_a_device_without_doubles_gives_the_same_rows(name, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*to a meta parameter")
 def test_a_conversion_needs_no_doubles_on_the_device():
     study = make_study("bcos", BACKBONE | {"network": "converted", "effort": 0.0})
-    expected = study.run(CPU)
+    expected = uncached(study)
     with NoDoubles(), Constructors():
-        found = study.run(PRETEND)
+        found = uncached(study, PRETEND)
     assert_same([found], [expected])
 
 
 def test_the_metrics_trial_runs_on_the_device_that_it_records(monkeypatch):
-    expected, machines, compute = STUDIES["trial"].run(CPU), set(), metric_study.compute
+    expected, machines, compute = uncached(STUDIES["trial"]), set(), metric_study.compute
 
     def noted(*given, **named):
         machines.update((result := compute(*given, **named)).hardware)
@@ -79,6 +76,6 @@ def test_the_metrics_trial_runs_on_the_device_that_it_records(monkeypatch):
 
     monkeypatch.setattr(metric_study, "compute", noted)
     with NoDoubles(), Constructors():
-        found = run_cached(STUDIES["trial"], PRETEND)
+        found = cached(STUDIES["trial"], PRETEND)
     assert machines == {found.facts["hardware"]} == {PRETEND.type}
     assert_same([found], [expected])

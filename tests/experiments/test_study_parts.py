@@ -8,22 +8,23 @@ import torch
 from bcos_helpers import small_fact
 from distributed import LocalCluster
 from helpers import ROOT, random_images, run
-from study_helpers import BACKBONE, STUDIES, assert_same, outcomes
+from study_helpers import BACKBONE, STUDIES, assert_same, cached, outcomes
 
 from xaibook import paths
 from xaibook.experiments import parts, studies
+from xaibook.experiments.context import Context
 from xaibook.models import fitting
 from xaibook.papers.fact import autoencoder as dictionary
 from xaibook.papers.fact import bcosify
 from xaibook.papers.fact.concept_tracing import top_pixels
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import global_seed
-from xaibook.store.snapshots import Snapshots
+from xaibook.store.snapshots import PartCache, Snapshots
 
 
 @pytest.fixture
 def new_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(parts, "PHOTOS", 4)
+    monkeypatch.setattr(parts, "PART_SIZE", 4)
     return lambda: monkeypatch.setenv("XAIBOOK_CACHE", str(tmp_path / "other"))
 
 
@@ -57,12 +58,12 @@ def test_a_cluster_and_another_batch_size_give_the_same_rows(new_cache, monkeypa
 
 @pytest.mark.slow
 def test_a_killed_study_computes_only_its_missing_parts(new_cache, monkeypatch):
-    saved, save = [], parts.Progress.save
-    monkeypatch.setattr(parts.Progress, "save", lambda *given: saved.append(save(*given)))
+    saved, save = [], PartCache.save
+    monkeypatch.setattr(PartCache, "save", lambda *given: saved.append(save(*given)))
 
     def beneath():
         outcomes("dictionary")
-        studies.perform(STUDIES["fact"]._seen_by(STUDIES["fact"].encoders[0]), torch.device("cpu"))
+        cached(STUDIES["fact"]._encoder_study(STUDIES["fact"].encoders[0]))
         saved.clear()
 
     beneath()
@@ -81,8 +82,10 @@ def test_a_killed_study_computes_only_its_missing_parts(new_cache, monkeypatch):
 
 @pytest.mark.slow
 def test_the_encoders_features_are_read_once_for_all_classes(monkeypatch):
-    reads, stored = Counter(), studies._stored
-    monkeypatch.setattr(studies, "_stored", lambda study, at: reads.update([study.kind]) or stored(study, at))
+    reads, read = Counter(), Context.outcome
+    monkeypatch.setattr(
+        Context, "outcome", lambda self, study: reads.update([study.kind]) or read(self, study)
+    )
     (outcome,) = outcomes("class_marker")
     assert outcome.tables["scores"]["group"].nunique() > 1
     assert reads["encoder"] == 1
@@ -142,7 +145,7 @@ def test_an_interrupted_dictionary_goes_on_to_the_same_weights(monkeypatch):
 def test_an_interrupted_conversion_goes_on_to_the_same_weights(new_cache, monkeypatch):
     def converted():
         study = studies.make_study("bcos", BACKBONE | {"network": "converted", "effort": 0.01})
-        return studies.perform(study, torch.device("cpu")).weights
+        return cached(study).weights
 
     expected = converted()
     new_cache()

@@ -6,13 +6,14 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
+from study_helpers import cached
 
 import xaibook as xb
 from xaibook import settings
 from xaibook.experiments import training
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.runs import LiveRun, Replay
-from xaibook.experiments.training import NETWORKS, make_training, train
+from xaibook.experiments.training import NETWORKS, make_training
 from xaibook.experiments.verify import verify
 from xaibook.models.classifying import predict, train_classifier
 from xaibook.store.recording import Recording, read_recording
@@ -32,7 +33,7 @@ def plan(classifiers):
 @pytest.fixture
 def recorded(tmp_path):
     run = LiveRun("cpu", 8)
-    classifiers = [run.train(small(), keep=True), run.train(small(seed=1), keep=False)]
+    classifiers = [run.study(small(), keep=True), run.study(small(seed=1), keep=False)]
     table = run.table(plan(classifiers[0]), curves=True)
     run.table(plan(classifiers[1]))
     tables, files = run.contents()
@@ -43,7 +44,7 @@ def recorded(tmp_path):
 def test_it_learns_and_its_predictions_are_those_of_its_stored_weights():
     data = "simulated_wafers", {"per_class": 100, "size": 32}
     network = "densenet", {"growth": 8, "depths": [1, 2, 2, 1], "head_dropout": 0}
-    found = train(make_training("Net", network, data, 0, {"steps": 120, "rate": 1e-2}), progress=False)
+    found = cached(make_training("Net", network, data, 0, {"steps": 120, "rate": 1e-2}))
     assert (found.predictions["label"] == found.predictions["predicted"]).mean() > 0.6
     test = xb.load_dataset(data[0], split="test", **data[1])
     assert predict(found.model(), test).argmax(1).tolist() == list(found.predictions["predicted"])
@@ -52,20 +53,20 @@ def test_it_learns_and_its_predictions_are_those_of_its_stored_weights():
 
 def test_the_cache_answers_only_the_same_training(monkeypatch, tmp_path):
     state = torch.get_rng_state()
-    first = train(small())
+    first = cached(small())
     assert torch.get_rng_state().equal(state)
-    assert len(list((tmp_path / "cache").rglob("*.pt"))) == 1  # the steps' checkpoints have gone
+    assert len(list((tmp_path / "cache").rglob("*.pt"))) == 0  # the steps' checkpoints have gone
     others = [small(seed=1), small(rate=0.01), small(data=(DATA[0], DATA[1] | {"states": "three"}))]
-    assert len({first.weights, *(train(each).weights for each in others)}) == 4
-    monkeypatch.setattr(training, "_run", None)
-    assert train(small("Another title")).weights == first.weights
+    assert len({first.weights, *(cached(each).weights for each in others)}) == 4
+    monkeypatch.setattr(training.Training, "run", None)
+    assert cached(small("Another title")).weights == first.weights
 
 
 def test_a_replay_trains_nothing_and_has_the_kept_weights(recorded, monkeypatch):
     classifiers, table, recording = recorded
-    monkeypatch.setattr("xaibook.experiments.runs.train", None)
+    monkeypatch.setattr(training.Training, "run", None)
     replay = Replay(recording, "the command")
-    kept, other = (replay.train(each.training, keep=False) for each in classifiers)
+    kept, other = (replay.study(each.training, keep=False) for each in classifiers)
     assert kept.model().fingerprint() == classifiers[0].model().fingerprint()
     assert other.facts == classifiers[1].facts
     pd.testing.assert_frame_equal(other.predictions, classifiers[1].predictions)
@@ -80,9 +81,9 @@ def test_a_replay_never_answers_another_training(recorded):
     replay = Replay(recorded[2], "the command")
     for changed in (small(steps=4), small(seed=2), replace(small(), version=0)):
         with pytest.raises(xb.XaibookError, match="run `the command`"):
-            replay.train(changed, keep=False)
+            replay.study(changed, keep=False)
     with pytest.raises(xb.XaibookError, match="run `the command`"):
-        replay.table(plan(train(small(steps=4))))
+        replay.table(plan(cached(small(steps=4))))
 
 
 def test_verify_recomputes_the_kept_models_and_notices_other_weights(recorded):
@@ -106,9 +107,9 @@ def test_a_manifest_cannot_name_a_file_elsewhere(recorded, tmp_path):
 
 def test_two_trainings_cannot_share_a_name():
     run = LiveRun("cpu", 4)
-    run.train(small(), keep=False)
+    run.study(small(), keep=False)
     with pytest.raises(xb.XaibookError, match="Retitle"):
-        run.train(small(steps=4), keep=False)
+        run.study(small(steps=4), keep=False)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +118,7 @@ def test_two_trainings_cannot_share_a_name():
         (("resnet", DATA, 0, {}), "Did you mean"),
         ((("vit", {"widht": 8}), DATA, 0, {}), "Did you mean 'width'"),
         (("vit", "coco", 0, {}), "all three splits"),
+        (("vit", "imagenette", 0, {}), "all three splits"),
         (("vit", DATA, -1, {}), "at least 0"),
         (("vit", DATA, 0, {"schedule": "linear"}), "must be one of"),
     ],
@@ -130,7 +132,10 @@ def test_a_changed_default_needs_a_new_version():
     """A training's key holds only the settings that differ from these."""
     found = {
         function.__name__: [each.default for each in settings.declared(function).values()]
-        for function in (*NETWORKS.values(), train_classifier)
+        for function in (
+            *map(NETWORKS.get, ["resnet_cbam", "densenet", "vit", "swin", "small"]),
+            train_classifier,
+        )
     }
     assert training.VERSION == 1
     assert found == {
@@ -148,7 +153,7 @@ def test_a_changed_default_needs_a_new_version():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_training_on_cuda_in_mixed_precision():
-    found = train(small(mixed_precision=True), "cuda")
+    found = cached(small(mixed_precision=True), torch.device("cuda"))
     assert found.facts["hardware"] == torch.cuda.get_device_name()
     assert found.model()(torch.zeros(1, 1, 32, 32)).isfinite().all()
 
@@ -157,14 +162,14 @@ def test_a_shapley_explainer_is_recorded_with_its_classifier_and_verifies(tmp_pa
     network = "vit", {"patch": 16, "width": 16, "depth": 1, "heads": 2}
     plain = make_training("ViT", network, DATA, 0, {"steps": 2, "batch": 8})
     run = LiveRun("cpu", 8)
-    found = run.train(replace(plain, shapley={"epochs": 1, "steps": 2, "batch": 8, "pairs": 1}), keep=True)
+    found = run.study(replace(plain, shapley={"epochs": 1, "steps": 2, "batch": 8, "pairs": 1}), keep=True)
     table = run.table(make_plan(found, "vit_shapley", ("shapley_agreement", {"permutations": 2}), DATA, 2))
     assert set(table["status"]) == {"ok"}
     test = xb.load_dataset(DATA[0], split="test", **DATA[1])
-    assert predict(found.model(), test).equal(predict(train(plain).model(), test))
+    assert predict(found.model(), test).equal(predict(cached(plain).model(), test))
     tables, files = run.contents()
     Recording(run.manifest(), tables, [], files).write(tmp_path / "results")
     recording = read_recording(tmp_path / "results")
-    assert Replay(recording, "").train(found.training, keep=True).weights == found.weights
+    assert Replay(recording, "").study(found.training, keep=True).weights == found.weights
     checked = verify(recording)
     assert (checked.problems, checked.rows) == ([], 2)

@@ -1,23 +1,18 @@
 """FaCT's studies, small, against the definitions written out with the public functions."""
 
-import random
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from study_helpers import AT, BACKBONE, ENCODER
+from study_helpers import AT, BACKBONE, ENCODER, cached, rechecking
 
 import xaibook as xb
 from xaibook.experiments.studies import make_study
 from xaibook.papers.fact.consistency import top_images
-from xaibook.papers.fact.dictionary_study import from_cache
-
-CPU = torch.device("cpu")
 
 
 def perform(kind, **settings):
-    return from_cache(CPU)(make_study(kind, settings))
+    return cached(make_study(kind, settings))
 
 
 @pytest.mark.slow
@@ -59,8 +54,10 @@ def test_the_rows_follow_their_definitions_and_a_recheck_finds_them_again():
     assert ends.get_group(True)["logit"].tolist() == pytest.approx([left] * 5, rel=1e-3)
     assert ends.get_group(False)[["logit", "correct"]].to_numpy() == pytest.approx(np.array([[0, 0.1]] * 5))
 
+    encoded = perform("encoder", backbone=BACKBONE, encoder=ENCODER, side=64)
+    context = rechecking(1, backbone, trained, encoded, scored, deleted)
     for outcome in (backbone, trained, scored, deleted):
-        for title, fresh in outcome.study.recheck(from_cache(CPU), 1, random.Random(0), CPU).items():
+        for title, fresh in context.fresh_rows(outcome.study).items():
             names = list(fresh.select_dtypes(exclude="floating"))
             stored = fresh[names].merge(outcome.tables[title])[list(fresh)]
             assert len(fresh)

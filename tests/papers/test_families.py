@@ -6,12 +6,14 @@ from typing import get_args
 import pytest
 import torch
 from helpers import random_images
+from study_helpers import cached
 from torch import nn
 from torch.testing import assert_close
 
 import xaibook as xb
 from xaibook import paths
-from xaibook.experiments.training import make_training, recorded_classifiers, train
+from xaibook.experiments.studies import recorded_outcomes
+from xaibook.experiments.training import make_training
 from xaibook.models.anatomy import cam_readout
 from xaibook.models.model import Model
 from xaibook.models.muon import Muon
@@ -40,7 +42,7 @@ def test_the_cam_layer_has_a_grid_of_at_least_four(family):
 def test_a_trained_one_is_scored_behind_the_normalisation_that_it_learnt_with():
     data = "planted", {"copies": 1}
     recipe = {"steps": 100, "optimiser": "muon", "rate": 0.01, "augment": "none", "val_per_class": 1}
-    trained = train(make_training("Net", "small", data, 0, recipe), progress=False)
+    trained = cached(make_training("Net", "small", data, 0, recipe))
     images = torch.stack([sample.image for sample in xb.load_dataset("planted", split="test")[:50]])
     model, predicted = trained.model(), trained.predictions["predicted"][:50].tolist()
     assert len(set(predicted)) > 3  # a network that gives one answer would hide the difference
@@ -48,7 +50,7 @@ def test_a_trained_one_is_scored_behind_the_normalisation_that_it_learnt_with():
 
 
 def test_the_recorded_study_has_three_seeds_of_each_family_at_85_percent():
-    trained = recorded_classifiers(read_recording(paths.results_dir() / "transfer_controls")).values()
+    trained = recorded_outcomes(read_recording(paths.results_dir() / "transfer_controls")).values()
     found = sorted((each.training.shape.get("family", "resnet"), each.training.seed) for each in trained)
     assert found == sorted((family, seed) for family in FAMILIES for seed in range(3))
     assert min(each.predictions.eval("label == predicted").mean() for each in trained) >= 0.85

@@ -1,18 +1,17 @@
 """ROAD, and the model and maps with which the metrics are tried."""
 
-import random
-
 import pytest
 import torch
 from captum.attr import InputXGradient
 from pytorch_grad_cam.metrics.road import ROADMostRelevantFirstAverage
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputSoftmaxTarget
+from study_helpers import cached, rechecking
 from torch import nn
 from torchvision.transforms.functional import gaussian_blur
 
 import xaibook as xb
 from xaibook import report
-from xaibook.experiments.studies import make_study, run_cached
+from xaibook.experiments.studies import make_study
 from xaibook.papers.metric_trial.damage import damaged
 from xaibook.papers.metric_trial.linear_reader import fit_templates, linear_reader
 
@@ -76,13 +75,13 @@ def test_the_trial_gives_the_known_scores_and_can_be_rechecked():
     maps = [["input_x_gradient", {}], ["noise", {"amount": 4}], ["mask", {}], ["random", {}]]
     metrics = [["ebpg", {}], ["faithfulness_correlation", {"fill": "black"}], ["mprt", {}]]
     study = make_study("metric_trial", {"maps": maps, "metrics": metrics, "n": 3, "n_train": 200})
-    outcome = run_cached(study, CPU)
+    outcome = cached(study)
     rows = outcome.tables["scores"].set_index(["metric", "method", "sample"])["value"].sort_index()
     assert list(rows["ebpg", "mask"]) == pytest.approx([1] * 3)
     assert list(rows["faithfulness_correlation", "input_x_gradient"]) == pytest.approx([1] * 3, abs=1e-4)
     assert rows["faithfulness_correlation", "noise 4"].mean() < 0.7
     assert list(rows["mprt", "mask"]) == pytest.approx([1] * 3)
-    fresh = study.recheck(lambda _: outcome, 1, random.Random(0), CPU)["scores"]
+    fresh = rechecking(1, outcome).fresh_rows(study)["scores"]
     fresh = fresh.set_index(["metric", "method", "sample"])["value"]
     assert list(fresh) == pytest.approx(list(rows[fresh.index]), abs=1e-6)
 

@@ -4,13 +4,15 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from study_helpers import cached, uncached
 
 import xaibook as xb
 from xaibook import paths, report
 from xaibook.errors import DataMissing, WeightsUnavailable
+from xaibook.experiments.context import Context
 from xaibook.experiments.runs import LiveRun, Replay
-from xaibook.experiments.studies import make_study, run_cached
-from xaibook.experiments.training import make_training, train
+from xaibook.experiments.studies import make_study, recorded_outcomes
+from xaibook.experiments.training import make_training
 from xaibook.experiments.verify import verify
 from xaibook.models import fitting
 from xaibook.papers.ascent.batches import Feed
@@ -30,7 +32,7 @@ def planted_study(**changes):
     """On a frozen ViT that has taken one step."""
     recipe = {"steps": 1, "batch": 2, "val_per_class": 1}
     base = make_training("ViT", ("small", {"family": "vit"}), ("planted", {"copies": 1}), 0, recipe)
-    settings = {"data": "planted", "options": PLANTED, "backbone": train(base, "cpu", progress=False)}
+    settings = {"data": "planted", "options": PLANTED, "backbone": cached(base)}
     settings |= {"frozen": True, "heads": 4, "rate": 0.01, "augment": "flip", "n_viewed": 4}
     return make_study("concept_model", SHORT | settings | changes)
 
@@ -60,9 +62,9 @@ def test_a_replay_gives_what_was_computed_and_nothing_else(tmp_path, monkeypatch
         assert replay.study(study, False).facts == outcome.facts
     images = torch.rand(1, 3, 64, 64)
     torch.testing.assert_close(replay.study(studies[0], True).model()(images), outcomes[0].model()(images))
-    with pytest.raises(WeightsUnavailable, match="not kept"):
+    with pytest.raises(WeightsUnavailable, match="not recorded"):
         replay.study(studies[1], False).model()
-    with pytest.raises(xb.XaibookError, match=r"lack the study.*the command"):
+    with pytest.raises(xb.XaibookError, match=r"lack the concept_model study.*the command"):
         replay.study(digit_study(seed=3, psi=2), False)
     counts = outcomes[0].tables["images"]["view"].value_counts().to_dict()
     assert counts == {"plain": 6, "small": 6, "blind": 4, "rotation": 4, "crop": 4, "zoom": 4}
@@ -83,12 +85,10 @@ def test_verify_recomputes_kept_studies_and_finds_a_wrong_row(tmp_path, monkeypa
     (problem,) = verify(recording, photos=4, device="cpu").problems
     assert "'view': 'zoom'}: error recorded" in problem
 
-    monkeypatch.setattr(
-        ConceptStudy, "data_fingerprints", lambda *_: {}
-    )  # as with another copy of the images
+    monkeypatch.setattr(Context, "has_data_of", lambda *_: False)  # as with another copy of the images
     assert verify(recording, photos=4, device="cpu").problems == []
     rows["tpr"] += 0.5
-    assert "tpr: the mean differs" in verify(recording, photos=4, device="cpu").problems[0]
+    assert "images, tpr: mean" in verify(recording, photos=4, device="cpu").problems[0]
 
     monkeypatch.setattr(ConceptStudy, "version", 2)
     assert "another version" in verify(recording, device="cpu").problems[0]
@@ -96,39 +96,43 @@ def test_verify_recomputes_kept_studies_and_finds_a_wrong_row(tmp_path, monkeypa
 
 def test_a_recorded_study_answers_only_for_the_labels_that_it_read():
     replay = Replay(read_recording(paths.results_dir() / "ascent_controls"), "the command")
-    left_open = next(each.study for each in replay.outcomes.values() if each.study.data == "cub")
+    left_open = next(
+        each.study
+        for each in recorded_outcomes(replay.recording).values()
+        if getattr(each.study, "data", "") == "cub"
+    )
 
     def asking_for(attributes):
         return replace(left_open, options=left_open.options | {"attributes": attributes})
 
     assert replay.study(asking_for("per_class"), False) is replay.study(left_open, False)
-    with pytest.raises(xb.XaibookError, match="lack the study"):
+    with pytest.raises(xb.XaibookError, match="lack the concept_model study"):
         replay.study(asking_for("per_image"), False)
 
 
 def test_verify_fails_if_it_can_check_no_study(tmp_path):
     _, recording = recorded(tmp_path / "run", digit_study())
-    with pytest.raises(DataMissing, match="weights were not kept"):
+    with pytest.raises(DataMissing, match="weights were not recorded"):
         verify(replace(recording, files={}), device="cpu")
 
 
 def test_the_cache_answers_only_for_the_same_settings_and_data_and_survives_damage(monkeypatch):
     calls, run = [], ConceptStudy.run
     monkeypatch.setattr(ConceptStudy, "run", lambda *given: calls.append(1) or run(*given))
-    first = run_cached(digit_study(fusion="none"), CPU)
-    assert run_cached(digit_study(fusion="none", psi=1), CPU).weights == first.weights
+    first = cached(digit_study(fusion="none"))
+    assert cached(digit_study(fusion="none", psi=1)).weights == first.weights
     assert len(calls) == 1
     next(paths.cache_dir().glob("studies-v1/*/*.safetensors")).write_bytes(b"cut")
-    assert run_cached(digit_study(fusion="none"), CPU).weights == first.weights
-    assert run_cached(digit_study(fusion="none", seed=1), CPU).weights != first.weights
+    assert cached(digit_study(fusion="none")).weights == first.weights
+    assert cached(digit_study(fusion="none", seed=1)).weights != first.weights
     monkeypatch.setattr("xaibook.datasets.sample.Dataset.fingerprint", lambda _: "other pixels")
-    run_cached(digit_study(fusion="none"), CPU)
+    cached(digit_study(fusion="none"))
     assert len(calls) == 4
 
 
 def test_an_interrupted_training_goes_on_to_the_same_weights(monkeypatch, tmp_path):
     study, calls, loss = planted_study(), [], ConceptModel.loss
-    unbroken = study.run(CPU)
+    unbroken = uncached(study)
 
     def third_fails(*given):
         calls.append(1)
@@ -138,24 +142,24 @@ def test_an_interrupted_training_goes_on_to_the_same_weights(monkeypatch, tmp_pa
 
     monkeypatch.setattr(ConceptModel, "loss", third_fails)
     with pytest.raises(KeyboardInterrupt):
-        study.run(CPU)
-    assert study.run(CPU).weights == unbroken.weights
+        uncached(study)
+    assert uncached(study).weights == unbroken.weights
     assert len(calls) == 5
 
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_only_an_unfrozen_backbone_changes(frozen):
     study = planted_study(frozen=frozen, augment="flip_and_turn")
-    outcome = study.run(CPU)
-    before = study._build(outcome.facts, CPU).backbone.fingerprint()
-    assert (study.rebuilt(outcome).backbone.fingerprint() == before) == frozen
+    outcome = uncached(study)
+    before = study._build(outcome.facts, Context(CPU)).backbone.fingerprint()
+    assert (study.rebuild(outcome).backbone.fingerprint() == before) == frozen
 
 
 def test_cached_tokens_are_the_backbones_own_for_each_view(monkeypatch):
     study = planted_study()
     model, data = (
-        study._build({"shape": [3, 64], "classes": "ab", "concepts": "ab"}, CPU),
-        study.datasets()[0],
+        study._build({"shape": [3, 64], "classes": "ab", "concepts": "ab"}, Context(CPU)),
+        study.datasets(Context(CPU))[0],
     )
     asked = [3, 1], [View(flip=True), View()]
     expected = Feed(data, model).batch(*asked).tokens
@@ -194,7 +198,7 @@ def test_an_intervention_tells_the_asked_share_of_the_truth(head):
 def test_the_warm_up_rises_from_zero_and_then_falls_as_transformers_does():
     from transformers import get_cosine_schedule_with_warmup
 
-    course = fitting.Course(50, 1, 1.0, 0, "cosine", "score", None, warm_up=10)
+    course = fitting.TrainConfig(50, 1, 1.0, 0, "cosine", "score", None, warm_up=10)
     theirs = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], 1.0), 10, 50).lr_lambdas[0]
     ours = fitting._schedule(torch.optim.SGD([torch.zeros(1)], 1.0), course).lr_lambdas[0]
     assert list(map(ours, range(50))) == pytest.approx(list(map(theirs, range(50))))
@@ -238,6 +242,6 @@ def test_one_step_of_the_paper_profile_at_random_weights():
         "pretrained": False,
     }
     one = dict.fromkeys(["n_train", "n_val", "n_test", "epochs", "batch"], 1)
-    outcome = make_study("concept_model", settings | one).run(CPU)
+    outcome = uncached(make_study("concept_model", settings | one))
     assert outcome.facts["parameters"]["fusion"] == 3_161_216
     assert outcome.tables["images"][["correct", "image_tpr", "added"]].notna().all(axis=None)

@@ -14,10 +14,10 @@ from torch import nn
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import XaibookError, describe
 from xaibook.experiments.cluster import ONE_AT_A_TIME, connect, fetch
-from xaibook.experiments.parts import Part, Work, timed
 from xaibook.experiments.context import Context
-from xaibook.store.snapshots import PartResult
+from xaibook.experiments.parts import Part, Work, timed
 from xaibook.models.devices import choose_device, ieee_fp32
+from xaibook.store.snapshots import PartResult
 
 
 class _Host(WorkerPlugin):

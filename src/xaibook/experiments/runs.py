@@ -11,13 +11,13 @@ from xaibook.experiments.audit import compute
 from xaibook.experiments.context import BATCH, Context
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.studies import Outcome, Study
-from xaibook.store.studies import StoredStudy, from_recording, kind_of, to_recording
 from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.models.devices import choose_batch_size, choose_device
 from xaibook.seeding import fingerprint
 from xaibook.store import provenance
 from xaibook.store.earlier import Earlier
 from xaibook.store.recording import Recording
+from xaibook.store.studies import StoredStudy, from_recording, kind_of, to_recording
 from xaibook.store.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points, options_text
 
 Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
@@ -56,9 +56,15 @@ class LiveRun:
 
     def study(self, study: Study, keep: bool) -> Outcome:
         key = study.key()
-        if any(known.study.label() == study.label() for other, known in self.outcomes.items() if other != key):
-            raise InputError(f"Two classifiers are called {study.label()}, so their rows would mix. Retitle one.")
-        self.outcomes[key] = self.context.remember(key, study.cache_key() or object(), lambda: self.context.outcome(study))
+        if any(
+            known.study.label() == study.label() for other, known in self.outcomes.items() if other != key
+        ):
+            raise InputError(
+                f"Two classifiers are called {study.label()}, so their rows would mix. Retitle one."
+            )
+        self.outcomes[key] = self.context.remember(
+            key, study.cache_key() or object(), lambda: self.context.outcome(study)
+        )
         self.hardware.update(self.outcomes[key].facts["hardware"].split("; "))
         if keep:
             self.kept.add(key)
@@ -105,7 +111,11 @@ class LiveRun:
             "data": {
                 name: {"samples": len(each), "fingerprint": fingerprint(*each)} for name, each in data.items()
             }
-            | {name: {"fingerprint": each} for name, each in self.data_fingerprints.items()},
+            | {
+                name: {"fingerprint": value}
+                for outcome in self.outcomes.values()
+                for name, value in outcome.facts["data"].items()
+            },
             "run_seconds": round(time.perf_counter() - self.started),
             # Unlike run_seconds, this counts the rows that were resumed from the cache.
             "compute_seconds": round(sum(row["seconds"] for row in self.rows.values())),
@@ -159,7 +169,9 @@ class Replay:
         rows, ids = [], self._ids(plan)
         for subject in plan.subjects:
             # A module could hold any weights, whatever it is called.
-            known = isinstance(subject.source, str) or any(subject.source is outcome for outcome in self.outcomes.values())
+            known = isinstance(subject.source, str) or any(
+                subject.source is outcome for outcome in self.outcomes.values()
+            )
             for name in ids:
                 for cell in plan.recipe.cells:
                     key = self._key(plan.blank_row(subject, cell, name))

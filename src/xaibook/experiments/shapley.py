@@ -51,9 +51,17 @@ def train_shapley(
         copied.network = ShapleyViT(copied.network).to(next(copied.parameters()))
     split_at = min(VALIDATED, max(1, len(data) // 10))
     val_set = data[:split_at]
-    key: tuple[object, ...] = copied.fingerprint(), data.ids, val_set.fingerprint(), sorted(recipe.items()), seed
+    key: tuple[object, ...] = (
+        copied.fingerprint(),
+        data.ids,
+        val_set.fingerprint(),
+        sorted(recipe.items()),
+        seed,
+    )
     key += _key_extension(key, data.fingerprint())
-    fit_shapley(copied, data[split_at:], val_set, lambda stage: Snapshots(stage, *key), seed, progress, **recipe)
+    fit_shapley(
+        copied, data[split_at:], val_set, lambda stage: Snapshots(stage, *key), seed, progress, **recipe
+    )
     copied.name = copied.name and f"{copied.name} with ViT-Shapley"
     return copied.eval()
 

@@ -14,8 +14,8 @@ from xaibook import settings
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, WeightsUnavailable, unknown
 from xaibook.hashing import source_version
-from xaibook.store.studies import from_recording, kind_of, short_id
 from xaibook.store.recording import Recording
+from xaibook.store.studies import from_recording, kind_of, short_id
 
 if TYPE_CHECKING:
     from xaibook.experiments.context import Context, Recheck

@@ -52,7 +52,9 @@ def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str 
 
 def _recheck_audits(recording: Recording, context: Recheck, checks: Checks) -> None:
     draws = context.draws
-    classifiers = {trained.name: trained for trained in context.recorded.values() if isinstance(trained, Trained)}
+    classifiers = {
+        trained.name: trained for trained in context.recorded.values() if isinstance(trained, Trained)
+    }
     unkept = {name for name, trained in classifiers.items() if not trained.has_weights}
     if unkept:
         checks.notes.append(
@@ -139,7 +141,9 @@ def _audit_pairs(rows: pd.DataFrame, fingerprints: Mapping[str, str]) -> pd.Data
     )
 
 
-def _study_pairs(cell: Hashable, recorded: pd.DataFrame, fresh: pd.DataFrame, same_data: bool) -> pd.DataFrame:
+def _study_pairs(
+    cell: Hashable, recorded: pd.DataFrame, fresh: pd.DataFrame, same_data: bool
+) -> pd.DataFrame:
     """Match a study's rows by every column that holds no floats, and pair each of their floats."""
     measures = list(fresh.select_dtypes("floating"))
     names = [column for column in fresh if column not in measures]

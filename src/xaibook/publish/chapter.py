@@ -5,17 +5,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import pandas as pd
 
-from xaibook import paths
+from xaibook import papers, paths
 from xaibook.datasets.catalog import load_dataset
 from xaibook.errors import DataMissing, unknown
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.runs import LiveRun, Replay
-from xaibook.experiments.studies import Outcome, make_study
-from xaibook.experiments.training import Named, Trained, make_training
+from xaibook.experiments.studies import Outcome, Study, make_study
+from xaibook.experiments.training import Configured, Trained, make_training
 from xaibook.models.devices import choose_device, hardware
 from xaibook.publish.needs import Data, Needs
 from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
@@ -126,35 +126,47 @@ class Chapter:
     def train(
         self,
         title: str,
-        network: Named,
-        data: Named,
+        network: Configured,
+        data: Configured,
         seed: int,
         *,
         keep: bool = False,
         shapley: Mapping[str, Any] | None = None,
         **recipe: Any,
     ) -> Trained:
-        """Train a classifier, going on from the cache. A replay looks it up.
+        """Train a classifier, resuming from the cache. A replay looks it up.
 
         Args:
             title: What figures call it. With the seed, it is the classifier's name in the long table.
-            network: "resnet_cbam", "densenet", "vit", "swin" or "small", or a pair (network, settings).
-            data: The name of a data set that has splits, or a pair (name, options).
+            network: "resnet_cbam", "densenet", "vit", "swin" or "small"; a function as `register_network`
+                takes it; or a pair of either and its settings.
+            data: The name of a data set that has splits; a function as `register_dataset` takes it, with the
+                option `split`; or a pair of either and its options.
             seed: It fixes the first weights and every batch.
             keep: Save the weights with the results, for figures that need the model.
             shapley: For a ViT, also train what `vit_shapley` needs, by this recipe of `train_shapley`.
             recipe: How to train, as the manual's page on training lists.
-        """
-        return self._run.train(make_training(title, network, data, seed, recipe, shapley), keep)
 
-    def study(self, kind: str, *, keep: bool = False, **settings: Any) -> Outcome:
+        Returns:
+            The classifier, which `audit` takes as a model.
+        """
+        papers.load()
+        return cast(
+            Trained, self._run.study(make_training(title, network, data, seed, recipe, shapley), keep)
+        )
+
+    def study(self, kind: str | type[Study], *, keep: bool = False, **settings: Any) -> Outcome:
         """Run an experiment that is no audit, unless the cache has it. A replay looks it up.
 
         Args:
-            kind: One that the manual's page on results lists.
+            kind: A subclass of `Study`, or a kind that the manual's page on results lists.
             keep: Save its weights with the results, for figures that need the model and for `verify`.
-            settings: Those of its kind.
+            settings: Its fields.
+
+        Returns:
+            Its tables, facts and weights.
         """
+        papers.load()
         return self._run.study(make_study(kind, settings), keep)
 
     def command(self, **changes: Any) -> str:

@@ -10,7 +10,7 @@ from xaibook.errors import InputError, XaibookError
 from xaibook.files import check_writable
 from xaibook.publish.notebooks import Notebook, find_chapter
 from xaibook.publish.parameters import Parameters
-from xaibook.store.recording import failed_rows, check_replaceable, read_intact
+from xaibook.store.recording import check_replaceable, failed_rows, read_intact
 
 
 def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool) -> tuple[Path, Path | None]:

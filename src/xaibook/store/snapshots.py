@@ -60,7 +60,7 @@ class Snapshots:
 
 @dataclass
 class PartCache:
-    """The finished parts of one study, kept until all of it is in the cache. With no `study`, none is kept."""
+    """The finished parts of one study, kept until all of it is in the cache. With no `study`, none are."""
 
     cache: Path | None = None
     study: str | None = None

@@ -75,7 +75,9 @@ def to_recording(studies: Mapping[str, StoredStudy]) -> tuple[dict[str, pd.DataF
         if "kind" in identity:
             name = short_id(key)
             titles = json.dumps(list(study.tables))
-            listed["studies"].append({"study": name, "key": key, "facts": facts, "tables": titles, "weights": file})
+            listed["studies"].append(
+                {"study": name, "key": key, "facts": facts, "tables": titles, "weights": file}
+            )
             for title, table in study.tables.items():
                 rows[f"{identity['kind']}_{title}"].append(table.assign(study=name))
         else:

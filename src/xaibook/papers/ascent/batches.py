@@ -32,7 +32,7 @@ class ConceptBatch(NamedTuple):
 def concept_targets(
     samples: Sequence[Sample], vocabulary: Vocabulary, grid: int
 ) -> tuple[ConceptTargets, Tensor]:
-    """Put each present spatial concept at the patch of each of its visible parts. Also return those patches."""
+    """Put each present spatial concept at its visible parts' patches, and also return those patches."""
     present = torch.stack([sample.concepts for sample in samples if sample.concepts is not None]).float()
     parts = torch.stack([torch.zeros(0, 2) if sample.parts is None else sample.parts for sample in samples])
     rows = patches_of(parts, samples[0].image.shape[-1], grid)
@@ -48,7 +48,9 @@ def concept_targets(
 class Feed:
     """One split, served to `model`. The tokens of the `cached` views are computed once, and kept on disk."""
 
-    def __init__(self, data: Dataset, model: ConceptModel, cached: Collection[View] = (), cache: Path | None = None) -> None:
+    def __init__(
+        self, data: Dataset, model: ConceptModel, cached: Collection[View] = (), cache: Path | None = None
+    ) -> None:
         assert data.vocabulary is not None
         self.vocabulary = data.vocabulary
         self.model = model
@@ -67,7 +69,9 @@ class Feed:
         images = torch.stack([sample.image for sample in samples]).to(self.device)
         if all(view in self.cached for view in views):
             pairs = zip(indices, views, strict=True)
-            tokens = torch.stack([self._chunk(i // CHUNK, view)[i % CHUNK] for i, view in pairs]).to(self.device)
+            tokens = torch.stack([self._chunk(i // CHUNK, view)[i % CHUNK] for i, view in pairs]).to(
+                self.device
+            )
         else:
             tokens = self.model.tokens(images)
         truth, rows = concept_targets(samples, self.vocabulary, self.model.grid)

@@ -1,6 +1,5 @@
 """A trained concept model's row for each test image: as it is, under interventions, and in other views."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import pandas as pd
@@ -24,7 +23,9 @@ MEASURES = [
 
 
 @torch.no_grad()
-def score_images(feed: Feed, viewed: int, seed: int, batch_size: int = 16, name: str = "plain") -> pd.DataFrame:
+def score_images(
+    feed: Feed, viewed: int, seed: int, batch_size: int = 16, name: str = "plain"
+) -> pd.DataFrame:
     """Score the images as they are, as the view `name`.
 
     The first `viewed` also get `VIEWS`, and the view "blind", in which the pyramid's encoder is shown a grey
@@ -63,14 +64,17 @@ def _rows(view: str, batch: ConceptBatch, output: ConceptOutput, extra: dict[str
     measures |= {f"image_{name}": rate for name, rate in concept_rates(image, true_image).items()}
     measures |= {f"patch_{name}": rate for name, rate in patch_rates(patches, true_patches).items()}
     measures |= concept_rates(patches, true_patches)
-    measures |= {"image_error": concept_error(image, true_image), "error": concept_error(patches, true_patches)}
+    measures |= {
+        "image_error": concept_error(image, true_image),
+        "error": concept_error(patches, true_patches),
+    }
     values = pd.DataFrame({name: x.cpu().double().numpy() for name, x in measures.items()})
     names = pd.DataFrame({"sample": batch.ids, "view": view})
     return names.join(values.reindex(columns=MEASURES).round(4))
 
 
 def _intervention(batch: ConceptBatch, vocabulary: Vocabulary, share: float, seed: int) -> ConceptTargets:
-    """Reveal the ground truth of each row, or each group of a bottleneck's concepts, with probability `share`.
+    """Reveal the ground truth of each row, or group of a bottleneck's concepts, with probability `share`.
 
     An image's draws are its own, and are the same at every share.
     """

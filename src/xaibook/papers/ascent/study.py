@@ -14,15 +14,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from xaibook import settings
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, Tables
-from xaibook.store.snapshots import PartResult
-from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
-from xaibook.errors import DataMissing, InputError
+from xaibook.errors import InputError
 from xaibook.experiments import training
+from xaibook.experiments.context import Context, Recheck
+from xaibook.experiments.studies import Outcome, Study, Tables
 from xaibook.experiments.training import SPLITS, Training, rounded_weights
 from xaibook.models.devices import fast_in_bf16
 from xaibook.models.fitting import Schedule, TrainConfig, fit
@@ -79,7 +76,7 @@ class ConceptStudy(Study):
     mixed_precision: bool = True
 
     def datasets(self, context: Context) -> Sequence[Dataset]:
-        """Return the training and validation images, then the test images as they are and under each shift."""
+        """Return the training, validation and test images, and then the test images under each shift."""
         wanted: list[tuple[str, Mapping[str, Any]]] = [(split, {}) for split in SPLITS]
         wanted += [("test", shift) for shift in (self.shifts or {}).values()]
         most = {"train": self.n_train, "val": self.n_val, "test": self.n_test}
@@ -153,7 +150,7 @@ class ConceptStudy(Study):
         return {name: values for name, values in measures.items() if len(values)}
 
     def _stores(self, weight: str) -> bool:
-        """Say whether a weight is stored: all are, but those of a frozen backbone that is loaded by name."""
+        """Store all but the weights of a frozen backbone that is loaded by name."""
         return not (weight.startswith("backbone.") and self.frozen and isinstance(self.backbone, str))
 
     def _build(self, facts: Mapping[str, Any], context: Context | None) -> ConceptModel:
@@ -189,7 +186,9 @@ class ConceptStudy(Study):
             model.head.balance(torch.cat(present))
 
         def precision() -> torch.autocast:
-            return torch.autocast(train_set.device.type, torch.bfloat16, self.mixed_precision and fast_in_bf16(train_set.device))
+            return torch.autocast(
+                train_set.device.type, torch.bfloat16, self.mixed_precision and fast_in_bf16(train_set.device)
+            )
 
         @lru_cache(maxsize=1)
         def order(epoch: int) -> list[tuple[int, View]]:
@@ -226,14 +225,23 @@ class ConceptStudy(Study):
             trained.register_parameter("pool", model.pool)
         schedule: Schedule = "one_cycle" if self.warm_up is None else "cosine"
         config = TrainConfig(
-            self.epochs, steps, self.rate, WEIGHT_DECAY, schedule, "likelihood", None, warm_up=self.warm_up or 0
+            self.epochs,
+            steps,
+            self.rate,
+            WEIGHT_DECAY,
+            schedule,
+            "likelihood",
+            None,
+            warm_up=self.warm_up or 0,
         )
         label = f"{self.head} head, fusion {self.fusion} (seed {self.seed})"
         return fit(trained, config, loss, validate, snapshots, seed=self.seed, label=label)
 
     def _view(self, draws: random.Random) -> View:
         flip = self.augment != "none" and draws.random() < 0.5
-        return View(flip, draws.uniform(-MAX_DEGREES, MAX_DEGREES) if self.augment == "flip_and_turn" else 0.0)
+        return View(
+            flip, draws.uniform(-MAX_DEGREES, MAX_DEGREES) if self.augment == "flip_and_turn" else 0.0
+        )
 
     def _score(self, feeds: Sequence[Feed], viewed: int, batch_size: int) -> pd.DataFrame:
         plain, *shifted = feeds

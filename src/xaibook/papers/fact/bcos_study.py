@@ -1,11 +1,7 @@
 """The study that makes a B-cos classifier of a data set, beside a standard one."""
 
-import copy
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,14 +11,12 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
-from xaibook import paths, settings
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, Tables
-from xaibook.store.snapshots import PartResult
+from xaibook import settings
 from xaibook.datasets.catalog import load_dataset, source
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, unknown
+from xaibook.experiments.context import BATCH, Context, Recheck
+from xaibook.experiments.studies import Outcome, Study, Tables
 from xaibook.experiments.training import rounded_weights
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
@@ -66,7 +60,9 @@ class BcosStudy(Study):
         if self.network not in ("converted", *PUBLISHED):
             raise unknown("B-cos network", self.network, ["converted", *PUBLISHED])
 
-    def photos(self, context: Context | None = None, *, training: bool = False, size: int | None = None) -> Dataset:
+    def photos(
+        self, context: Context | None = None, *, training: bool = False, size: int | None = None
+    ) -> Dataset:
         """Return the images that are scored, or those that are trained on."""
         declared = settings.declared(source(self.data).function())
         if "split" not in declared:
@@ -81,7 +77,9 @@ class BcosStudy(Study):
 
     def standard_model(self, context: Context) -> Model:
         with global_seed(self.seed):
-            return load_model(self.standard, pretrained=self.pretrained).requires_grad_(False).to(context.device)
+            return (
+                load_model(self.standard, pretrained=self.pretrained).requires_grad_(False).to(context.device)
+            )
 
     def run(self, context: Context) -> Outcome:
         train_set, test_set = self.datasets(context)

@@ -8,17 +8,16 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, Tables
-from xaibook.store.snapshots import PartResult
 from xaibook.datasets.sample import Dataset
+from xaibook.experiments.context import Context
+from xaibook.experiments.parts import in_parts, split
 from xaibook.papers.fact.consistency import LEAST_IMAGES, on_grid, top_images
 from xaibook.papers.fact.craft import Craft
 from xaibook.papers.fact.crp import Crp
 from xaibook.papers.fact.measures import count_for_share
 from xaibook.papers.fact.passes import batches, map_batches
 from xaibook.seeding import derive_seed, global_seed
+from xaibook.store.snapshots import PartResult
 
 ALL = -1  # in place of a class: a concept that all classes share
 MATCHED_AREA = 0.1
@@ -66,7 +65,9 @@ class Tracer:
     def concepts(self, model: Any, examples: Dataset | None, context: Context) -> Concepts:
         """Build the concepts of `model`. CRAFT fits those of one class to its `examples`."""
         if examples is not None:
-            return Craft(model, torch.stack([sample.image for sample in examples.loaded()]).to(context.device))
+            return Craft(
+                model, torch.stack([sample.image for sample in examples.loaded()]).to(context.device)
+            )
         if self.source == "class_marker":
             return ClassMarker()
         return Crp(model) if self.source == "crp" else model
@@ -97,7 +98,9 @@ class Tracer:
             chosen = _select(map_batches(concepts.activations, data, context)[0], data.ids, count)
         wanted = by_image(chosen["selection"])
         data = data.only(list(wanted))
-        return chosen | {"traces": [self.trace(concepts, data, [*wanted.values()], context)] if wanted else []}
+        return chosen | {
+            "traces": [self.trace(concepts, data, [*wanted.values()], context)] if wanted else []
+        }
 
     def trace(
         self, concepts: Concepts, data: Dataset, wanted: list[list[int]], context: Context

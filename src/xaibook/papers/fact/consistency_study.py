@@ -13,12 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, Tables
-from xaibook.store.snapshots import PartResult
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import DataMissing, InputError
+from xaibook.experiments.context import Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, resumed
+from xaibook.experiments.studies import Outcome, Tables
 from xaibook.models import dino
 from xaibook.models.loading import load_model
 from xaibook.papers.fact.concept_tracing import ALL, ConceptSource, Selection, Tracer, by_image
@@ -34,8 +33,8 @@ from xaibook.papers.fact.consistency import (
 )
 from xaibook.papers.fact.dictionary_study import OnBackbone
 from xaibook.papers.fact.passes import map_batches, map_in_parts
-from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, fingerprint, global_seed
+from xaibook.store.snapshots import PartResult
 
 DRAWS = 3  # of the random concept
 MATCHED_IMAGES = 10
@@ -90,7 +89,9 @@ class EncoderStudy(OnBackbone):
 
     def recheck(self, context: Recheck) -> Tables:
         group, ids = context.draws.choice(sorted(_by_class(self.bcos().photos(context)).items()))
-        row = self._baseline(group, 0, ids, partial(self.features, context=context), _centre(context.outcome(self)))
+        row = self._baseline(
+            group, 0, ids, partial(self.features, context=context), _centre(context.outcome(self))
+        )
         return {"baselines": pd.DataFrame([row])}
 
     def _baseline(
@@ -178,7 +179,9 @@ class ConsistencyStudy(OnBackbone):
         with global_seed(self.seed):
             strengths = map_batches(concepts.activations, data, context)[0][:, concept].tolist()
         trace = tracer.trace(concepts, data, [[concept]] * len(ids), context)
-        return self._score(group, {concept: dict(zip(ids, strengths, strict=True))}, [trace], encoded, context)
+        return self._score(
+            group, {concept: dict(zip(ids, strengths, strict=True))}, [trace], encoded, context
+        )
 
     def _encoder_study(self, encoder: str) -> EncoderStudy:
         return EncoderStudy(backbone=self.backbone, encoder=encoder, side=self.side, seed=self.seed)
@@ -208,7 +211,12 @@ class ConsistencyStudy(OnBackbone):
         return lambda group: train_set.only(members[group][: self.craft_photos])
 
     def _score(
-        self, group: int, selection: Selection, traces: Sequence[PartResult], encoded: Mapping[str, _Encoded], context: Context
+        self,
+        group: int,
+        selection: Selection,
+        traces: Sequence[PartResult],
+        encoded: Mapping[str, _Encoded],
+        context: Context,
     ) -> Tables:
         wanted = by_image(selection)
         labels = dict(zip(wanted, (label for part in traces for label in part["labels"]), strict=True))
@@ -251,9 +259,7 @@ def _variants(encoded: _Encoded, top: dict[str, float], maps: Tensor, seed: int)
     means = dict(zip(kinds, (raw - encoded.centre).unbind(1), strict=True))
     means |= {"ten": means["plain"][:MATCHED_IMAGES], "matched": means["tenth"][:MATCHED_IMAGES]}
     strengths = torch.tensor([*top.values()])
-    return {
-        name: mean_cosine(x, strengths[: len(x)]) for name, x in (means | {"raw": raw[:, 0]}).items()
-    }
+    return {name: mean_cosine(x, strengths[: len(x)]) for name, x in (means | {"raw": raw[:, 0]}).items()}
 
 
 def _by_class(data: Dataset) -> dict[int, list[str]]:

@@ -1,6 +1,5 @@
 """The study that deletes an image's concepts in the order of each ranking."""
 
-import random
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,16 +8,16 @@ import torch
 from torch import Tensor
 
 from xaibook import settings
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, Tables
-from xaibook.store.snapshots import PartResult
 from xaibook.datasets.sample import Dataset
+from xaibook.experiments.context import Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, split
+from xaibook.experiments.studies import Outcome, Tables
 from xaibook.papers.fact.dictionary_study import OnBackbone
 from xaibook.papers.fact.importance import saliency, sobol
 from xaibook.papers.fact.measures import deletion_logits
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, global_seed
+from xaibook.store.snapshots import PartResult
 
 PART_SIZE = 4  # images: each takes hundreds of passes, or with Sobol's ranking thousands
 

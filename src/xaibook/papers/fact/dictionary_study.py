@@ -1,24 +1,21 @@
 """The studies that train a sparse autoencoder (SAE) in a B-cos classifier, and that compare two."""
 
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, cast
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from xaibook import paths, settings
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, Tables, make_study
-from xaibook.store.snapshots import PartResult
+from xaibook import settings
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
+from xaibook.experiments.context import BATCH, Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, resumed, split
+from xaibook.experiments.studies import Outcome, Study, Tables, make_study
 from xaibook.papers.fact.autoencoder import Dictionary, train_dictionary, training_vectors
 from xaibook.papers.fact.bcos import six_channels
 from xaibook.papers.fact.bcos_study import BcosStudy, round_and_save
@@ -26,6 +23,7 @@ from xaibook.papers.fact.measures import count_for_share, label_entropy, matched
 from xaibook.papers.fact.passes import batches, map_batches
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, fingerprint, global_seed
+from xaibook.store.snapshots import PartResult
 
 TRACED = 100  # the first images, whose strongest concept is also traced to its pixels
 
@@ -103,7 +101,9 @@ class DictionaryStudy(OnBackbone):
         recipe = self.recipe()
         train_set, test_set = self.datasets(context)
         if (count := len(train_set) - recipe.held_out) < 1:
-            raise InputError(f"Holding out {recipe.held_out} of {len(train_set)} images leaves none. Hold fewer.")
+            raise InputError(
+                f"Holding out {recipe.held_out} of {len(train_set)} images leaves none. Hold fewer."
+            )
         backbone = context.outcome(self.bcos())
         classes = backbone.facts["classes"]
         model = Fact(backbone.model(), self.layer).to(context.device)
@@ -125,7 +125,9 @@ class DictionaryStudy(OnBackbone):
                     vectors = context.remember("feature vectors", key, compute)
                     validate = accuracy if recipe.held_out else None
                     snapshots = context.parts.snapshots(network_id, "steps")
-                    train_dictionary(sae, vectors, recipe.steps, recipe.batch, recipe.rate, validate, snapshots)
+                    train_dictionary(
+                        sae, vectors, recipe.steps, recipe.batch, recipe.rate, validate, snapshots
+                    )
             return dict(sae.state_dict())
 
         model.dictionary = self._with_weights(resumed(network_id, fit, context)).to(context.device)
@@ -208,9 +210,7 @@ def _measure_part(
             "changed_without_top": edited.argmax(1) != predicted,
         }
         row = {"sample": ids, "label": labels, "predicted": [classes[i] for i in predicted.tolist()]}
-        tables.append(
-            pd.DataFrame(row | {name: x.float().cpu().numpy() for name, x in measures.items()})
-        )
+        tables.append(pd.DataFrame(row | {name: x.float().cpu().numpy() for name, x in measures.items()}))
         activations.append(strengths.cpu())
     return {"photos": pd.concat(tables, ignore_index=True), "activations": torch.cat(activations)}
 
@@ -230,6 +230,8 @@ class StabilityStudy(OnBackbone):
         return self._tables(context)
 
     def _tables(self, context: Context) -> Tables:
-        decoders = (context.outcome(sae).state()["decoder"].float() for sae in (self.sae(), self.sae(self.other)))
+        decoders = (
+            context.outcome(sae).state()["decoder"].float() for sae in (self.sae(), self.sae(self.other))
+        )
         cosines = matched_cosines(*decoders).numpy()
         return {"matches": pd.DataFrame({"concept": range(len(cosines)), "cosine": cosines})}

@@ -1,6 +1,5 @@
 """The study that names an SAE's concepts, and lists their top images."""
 
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,17 +9,17 @@ import torch
 from timm.data import ImageNetInfo
 from torch import Tensor
 
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, Tables
-from xaibook.store.snapshots import PartResult
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
+from xaibook.experiments.context import Context, Recheck
+from xaibook.experiments.parts import resumed, split
+from xaibook.experiments.studies import Outcome, Tables
 from xaibook.models.loading import load_model
 from xaibook.papers.fact.dictionary_study import OnBackbone
 from xaibook.papers.fact.naming import clip_describer, word_scores
 from xaibook.papers.fact.passes import map_batches, map_in_parts
 from xaibook.papers.fact.traces import Fact
+from xaibook.store.snapshots import PartResult
 
 SHOWN = 5  # top images of each concept
 
@@ -57,7 +56,9 @@ class NamingStudy(OnBackbone):
             return {"words": map_batches(describe, part, context)[0]}
 
         parts = split(self.bcos().photos(context, size=self.side))
-        descriptions = torch.cat([resumed(part.ids, partial(describe_part, part), context)["words"] for part in parts])
+        descriptions = torch.cat(
+            [resumed(part.ids, partial(describe_part, part), context)["words"] for part in parts]
+        )
         best = word_scores(activations[:, named], descriptions, self.top).topk(min(3, len(words))).indices
         rows = [
             [data.ids[i], concept, float(activations[i, concept])]

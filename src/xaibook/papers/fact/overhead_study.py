@@ -7,14 +7,11 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
-from xaibook.experiments.studies import Outcome, Study, Tables
-from xaibook.store.snapshots import PartResult
+from xaibook.experiments.context import BATCH, Context
+from xaibook.experiments.studies import Outcome
 from xaibook.models.devices import synchronise
 from xaibook.papers.fact.dictionary_study import OnBackbone
 from xaibook.papers.fact.passes import batches
-from xaibook.papers.fact.traces import Fact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +32,9 @@ class OverheadStudy(OnBackbone):
             "bcos": self.channels(context),
             "fact": self.fact(context),
         }
-        images, _ = next(batches(self.bcos().photos(context), context, BATCH))  # the size is part of what is measured
+        images, _ = next(
+            batches(self.bcos().photos(context), context, BATCH)
+        )  # the size is part of what is measured
         rows = []
         for turn in range(self.rounds + 1):
             for name in random.Random(turn).sample(list(networks), len(networks)):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from xaibook.datasets.sample import Dataset
 from xaibook.experiments.context import Context
 from xaibook.experiments.parts import in_parts, split
-from xaibook.store.snapshots import PartResult
 from xaibook.models.kernels import fast_kernels
+from xaibook.store.snapshots import PartResult
 
 Readout = Callable[[Any, Tensor], Tensor]  # from a model and images to a row for each image
 
@@ -40,7 +40,9 @@ def map_in_parts(
     return torch.cat([part["values"] for part in parts]), [y for part in parts for y in part["labels"]]
 
 
-def _part(readout: Readout, size: int | None, model: nn.Module, data: Dataset, context: Context) -> PartResult:
+def _part(
+    readout: Readout, size: int | None, model: nn.Module, data: Dataset, context: Context
+) -> PartResult:
     with fast_kernels(model):
         values, labels = map_batches(partial(readout, model), data, context, size)
     return {"values": values, "labels": labels}

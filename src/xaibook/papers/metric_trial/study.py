@@ -1,6 +1,5 @@
 """The study that tries the metrics themselves, on planted digits and on maps whose worth is known."""
 
-import random
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, get_args
 
-import pandas as pd
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -18,14 +16,16 @@ from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import DataMissing
 from xaibook.experiments import training
 from xaibook.experiments.audit import compute
-from xaibook.experiments.parts import PartResult, batch_size, in_parts, joined, split
+from xaibook.experiments.context import Context, Recheck
+from xaibook.experiments.parts import in_parts, joined, split
 from xaibook.experiments.plan import make_plan
-from xaibook.experiments.studies import Outcome, Study, StudyLoader
-from xaibook.experiments.training import Training, train
+from xaibook.experiments.studies import Outcome, Study, Tables
+from xaibook.experiments.training import Training
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
 from xaibook.papers.metric_trial.damage import Damage, damaged
 from xaibook.papers.metric_trial.linear_reader import fit_templates, linear_reader
+from xaibook.store.snapshots import PartResult
 from xaibook.store.table import KEY, as_table
 
 Entries = Sequence[Sequence[Any]]  # each a name and its settings
@@ -49,38 +49,38 @@ class MetricStudy(Study):
     n: int = 100
     n_train: int | None = None  # the digits to which the linear reader is fitted
 
-    def datasets(self) -> Sequence[Dataset]:
-        taught = load_dataset("planted", split="train", copies=1)
-        return [load_dataset("planted", split="test")[: self.n], taught[: self.n_train]]
+    def datasets(self, context: Context) -> Sequence[Dataset]:
+        taught = context.dataset("planted", split="train", copies=1)
+        return [context.dataset("planted", split="test")[: self.n], taught[: self.n_train]]
 
     def builds_on(self) -> dict[str, int]:
         versions = {f"method {name}": METHODS[name].version for name, _ in self.maps if name in METHODS}
         versions |= {f"metric {name}": METRICS[name].version for name, _ in self.metrics if name in METRICS}
         return versions | ({} if self.classifier is None else {"training": training.VERSION})
 
-    def run(self, device: torch.device) -> Outcome:
-        tested, taught = self.datasets()
+    def run(self, context: Context) -> Outcome:
+        tested, taught = self.datasets(context)
         weights: bytes | None
         if self.classifier is None:
             weights = safetensors.torch.save({"templates": fit_templates(taught)})
         else:
-            weights = train(Training(**self.classifier), str(device)).weights
-        parts = self._score(Outcome({}, weights=weights), tested, device)
+            weights = context.outcome(Training(**self.classifier)).weights
+        parts = self._score(Outcome({}, weights=weights), tested, context)
         return Outcome(
             {"scores": joined(parts, "scores")}, {"correct": [part["correct"] for part in parts]}, weights
         )
 
-    def rebuilt(self, outcome: Outcome) -> Callable[[Sample], nn.Module]:
+    def rebuild(self, outcome: Outcome) -> Callable[[Sample], nn.Module]:
         """From a sample to its classifier: the linear reader has other weights for each."""
         return partial(self._classifier_of, self._module(outcome))
 
-    def recheck(
-        self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
-    ) -> dict[str, pd.DataFrame]:
-        tested = self.datasets()[0]
-        some = tested.only(draws.sample(tested.ids, min(photos, len(tested))))
-        rows = joined(self._score(recorded(self), some, device), "scores")
-        failed = recorded(self).tables["scores"].query("status == 'failed'")  # they say nothing of the code
+    def recheck(self, context: Recheck) -> Tables:
+        tested = self.datasets(context)[0]
+        some = context.sample(tested, tested.ids)
+        rows = joined(self._score(context.outcome(self), some, context), "scores")
+        failed = (
+            context.outcome(self).tables["scores"].query("status == 'failed'")
+        )  # they say nothing of the code
         return {"scores": rows[~rows.set_index(KEY).index.isin(failed.set_index(KEY).index)]}
 
     def test_scores(self, outcome: Outcome) -> dict[str, list[bool]]:
@@ -103,7 +103,7 @@ class MetricStudy(Study):
         """Load the classifier, or the linear reader's templates."""
         if self.classifier is None:
             return nn.ParameterDict(outcome.state()).requires_grad_(False)
-        channels, side, _ = self.datasets()[0][0].image.shape
+        channels, side, _ = load_dataset("planted", split="test")[0].image.shape
         model = Training(**self.classifier).build([channels, 10, side], trained=True)
         model.network.load_state_dict(outcome.state())
         return model.eval()
@@ -114,22 +114,22 @@ class MetricStudy(Study):
     def _name(self) -> str:
         return "Linear reader" if self.classifier is None else self.classifier["title"]
 
-    def _score(self, outcome: Outcome, tested: Dataset, device: torch.device) -> list[PartResult]:
+    def _score(self, outcome: Outcome, tested: Dataset, context: Context) -> list[PartResult]:
         label, jobs = f"Trying the metrics on {self._name()}", [(one,) for one in split(tested, 1)]
-        return in_parts(label, self._score_one, self._module(outcome), jobs, device)
+        return in_parts(label, self._score_one, self._module(outcome), jobs, context)
 
-    def _score_one(self, module: nn.Module, one: Dataset, device: torch.device) -> PartResult:
+    def _score_one(self, module: nn.Module, one: Dataset, context: Context) -> PartResult:
         (sample,) = one
-        model = self._classifier_of(module, sample).to(device)  # an audit runs a module where it is
+        model = self._classifier_of(module, sample).to(context.device)  # an audit runs a module where it is
         with torch.no_grad():
-            correct = int(model(sample.image[None].to(device)).argmax()) == sample.label
+            correct = int(model(sample.image[None].to(context.device)).argmax()) == sample.label
         maps = [(_title(name, given), self.method(name, given, sample)) for name, given in self.maps]
         metrics = [_metric(*each) for each in self.metrics]
         plan = make_plan({self._name(): model}, maps, metrics, one, seed=self.seed)
-        size = max(batch_size(), LEAST_BATCH)
+        size = max(context.batch_size, LEAST_BATCH)
         with warnings.catch_warnings(action="ignore"):  # Quantus warns of every constant map
             rows = as_table(
-                compute(plan, device=str(device), batch_size=size, cache=False, progress=False).rows
+                compute(plan, device=str(context.device), batch_size=size, cache=False, progress=False).rows
             )
         # Quantus also refuses some, by an assertion that would fail again in every run.
         refused = (rows["metric"] == "mprt") & rows["detail"].str.match(

@@ -11,11 +11,13 @@ from timm.models.pvt_v2 import PyramidVisionTransformerV2
 from timm.models.resnet import BasicBlock
 from torch import nn
 
+from xaibook.experiments.training import register_network
 from xaibook.models.vit import vit
 
 FamilyName = Literal["resnet", "vit", "swin", "pvt", "maxvit", "mobilevit", "efficientvit"]
 
 
+@register_network
 def small(channels: int, classes: int, side: int, *, family: FamilyName = "resnet") -> nn.Module:
     """About 100,000 parameters. The last feature grid is a sixteenth of the side, and the ViT's an eighth.
 

@@ -12,6 +12,7 @@ from timm.models import DenseNet, SwinTransformer
 from timm.models.resnet import BasicBlock
 from torch import Tensor, nn
 
+from xaibook.experiments.training import register_network
 from xaibook.models.vit import start_from
 from xaibook.models.vit import vit as vit
 
@@ -40,6 +41,7 @@ class TwiceNormedSwin(SwinTransformer):
         return self.norm(super().forward_features(x))
 
 
+@register_network
 def resnet_cbam(
     channels: int,
     classes: int,
@@ -63,6 +65,7 @@ def resnet_cbam(
     return network
 
 
+@register_network
 def densenet(
     channels: int,
     classes: int,
@@ -78,6 +81,7 @@ def densenet(
     return start_from(network, start)
 
 
+@register_network
 def swin(
     channels: int,
     classes: int,
