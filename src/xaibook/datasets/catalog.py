@@ -50,6 +50,22 @@ DATASETS = {
         "ImageNetS919-5f7f58ae1003d21da9409a8576bf7680.zip and unpack it, so that there is a folder "
         "{root}/ImageNetS919/validation-segmentation.",
     ),
+    "duts": Source(
+        "duts.load",
+        "DUTS: ImageNet photos with masks of their salient object",
+        (
+            Archive(
+                "https://saliencydetection.net/duts/download/DUTS-TR.zip",
+                "sha256:ce61e023c8f59d022b4d46981cf16813b83d089242e6489a45630d83962ea058",
+            ),
+            Archive(
+                "https://saliencydetection.net/duts/download/DUTS-TE.zip",
+                "sha256:d9905c33307e1d35c397604a701ed87f019acf060033076eec633f13a2eb8104",
+            ),
+        ),
+        by_hand="You can also get DUTS-TR.zip and DUTS-TE.zip from https://saliencydetection.net/duts/ and "
+        "unpack both in {root}.",
+    ),
     "imagenette": Source(
         "imagenette.load",
         "ten ImageNet classes",

@@ -35,6 +35,7 @@ _BACKBONES = {
 _DATASETS = {
     "imagenet": "ImageNet",
     "imagenet_s": "ImageNet-S",
+    "duts": "DUTS",
     "imagenette": "Imagenette",
     "coco": "COCO",
     "voc": "VOC",
