@@ -8,7 +8,7 @@ from xaibook.moved import MovedModules
 
 if TYPE_CHECKING:
     from xaibook.datasets.catalog import load_dataset
-    from xaibook.datasets.sample import Sample
+    from xaibook.datasets.sample import Dataset, Sample
     from xaibook.errors import XaibookError
     from xaibook.experiments.audit import audit
     from xaibook.experiments.shapley import train_shapley
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chapter",
     "ConceptModel",
+    "Dataset",
     "Fact",
     "Sample",
     "XaibookError",
@@ -41,6 +42,7 @@ __all__ = [
 _HOMES = {
     "Chapter": "publish.chapter",
     "ConceptModel": "papers.ascent.model",
+    "Dataset": "datasets.sample",
     "Fact": "papers.fact.traces",
     "Sample": "datasets.sample",
     "XaibookError": "errors",

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import xaibook as xb
 from xaibook.cli import app
 from xaibook.datasets import catalog
-from xaibook.datasets.catalog import Archive, Source
+from xaibook.datasets.catalog import Archive, DatasetEntry
 from xaibook.datasets.download import download
 
 
@@ -67,7 +67,9 @@ def tarred(name, body=b"content", link=None):
 def test_data_get_downloads_once_with_progress(server, monkeypatch, tmp_path):
     Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "JPEG")
     archive = server.offer("a.tgz", tarred("imagenette2-320/val/n01440764/a.JPEG", photo.getvalue()))
-    monkeypatch.setitem(catalog.DATASETS, "imagenette", Source("imagenette.load", "", (archive,)))
+    monkeypatch.setitem(
+        catalog.DATASETS, "imagenette", DatasetEntry("imagenet.load_imagenette", "", (archive,))
+    )
     assert re.search("imagenette +missing", CliRunner().invoke(app, ["data", "list"]).output)
     first, second = (CliRunner().invoke(app, ["data", "get", "imagenette"]) for _ in range(2))
     assert "100%" in first.stderr

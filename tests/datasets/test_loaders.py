@@ -11,9 +11,9 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 import xaibook as xb
-from xaibook.datasets.boxes import box_mask, read_solution_csv, tight_box
-from xaibook.datasets.classes import class_map
-from xaibook.datasets.images import mask_tensor
+from xaibook.datasets.annotations import read_solution_csv
+from xaibook.datasets.imagenet import class_map
+from xaibook.datasets.images import box_mask, mask_tensor, tight_box
 from xaibook.report import class_name
 
 TENCH, GOLDFISH = "n01440764", "n01443537"

@@ -10,7 +10,7 @@ from helpers import random_images, small_cnn
 from PIL import Image
 
 import xaibook as xb
-from xaibook.datasets import imagenet, reading, resized
+from xaibook.datasets import imagenet, resized
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset, shuffled
 from xaibook.models import classifying
@@ -57,7 +57,7 @@ def test_training_decodes_each_image_once_and_learns_the_same_weights(monkeypatc
 
 
 def test_an_image_is_read_again_if_eight_bits_would_change_it_or_memory_is_full(monkeypatch):
-    monkeypatch.setattr(resized, "MOST_BYTES", 2 * 3 * 16 * 16)
+    monkeypatch.setattr(resized, "MAX_BYTES", 2 * 3 * 16 * 16)
     images = torch.cat([random_images(1), eight_bit(3)])
     data, reads = counted(images)
     data = keeping_resized(data)
@@ -73,7 +73,7 @@ def test_threads_read_the_same_samples_in_order_and_pass_on_an_error(tmp_path, m
     monkeypatch.setattr("torch.get_num_threads", lambda: 1)
     expected, open_image = data.fingerprint(), imagenet.open_image
     monkeypatch.setattr("torch.get_num_threads", lambda: 4)
-    monkeypatch.setattr(reading, "WORTH_A_THREAD", 0)
+    monkeypatch.setattr("xaibook.datasets.sample.WORTH_A_THREAD", 0)
     monkeypatch.setattr(
         imagenet, "open_image", lambda path: threads.add(threading.get_ident()) or open_image(path)
     )

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import xaibook as xb
-from xaibook.datasets import splits, wm811k_pickle
-from xaibook.datasets.frames import read_columns
-from xaibook.datasets.wafers import CLASSES, wafer_image
+from xaibook.datasets import wm811k_pickle
+from xaibook.datasets.wafers import split_by_lot, wafer_image
+from xaibook.datasets.wm811k_pickle import CLASSES, read_columns
 
 PICKLES = Path(__file__).with_name("pickles")
 PARTS = ("train", "val", "test")
@@ -175,7 +175,7 @@ def test_the_authors_split_trains_one_seed_on_anothers_test_maps(tmp_path):
 @given(st.lists(st.integers(0, 30), min_size=60, max_size=200), st.integers(0, 1000))
 def test_no_lot_is_in_two_parts(lots, seed):
     lots = np.array([*lots, 0, 1, 2, 3])
-    parts = splits.by_lot(lots, seed)
+    parts = split_by_lot(lots, seed)
     assert set(parts) == set(PARTS)
     assert all(len(set(parts[lots == lot])) == 1 for lot in lots)
 

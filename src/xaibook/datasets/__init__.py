@@ -1,1 +1,1 @@
-"""Files on disk, read as `Sample`s: one module a data set."""
+"""Files on disk, read as `Sample`s. Related data sets share a module, and `catalog` names them all."""

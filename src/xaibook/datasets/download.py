@@ -1,4 +1,4 @@
-"""Fetch a data set's archives, check them, and unpack them so that its folder is whole or absent."""
+"""Fetch a data set's archives, check them, and unpack them so that its folder is complete or absent."""
 
 import shutil
 import tarfile
@@ -16,9 +16,9 @@ def download(archives: Sequence[Archive], target: Path) -> None:
     """Unpack `archives` into the new folder `target`. After a failure, finished downloads are reused."""
     if target.exists() and any(target.iterdir()):
         raise InputError(f"{target} holds files, but not the data set. Move them away and try again.")
-    workshop = target.with_name(f".{target.name}.download")
-    fetched = [_fetch(archive, workshop) for archive in archives]
-    unpacked = workshop / "unpacked"
+    staging = target.with_name(f".{target.name}.download")
+    fetched = [_fetch(archive, staging) for archive in archives]
+    unpacked = staging / "unpacked"
     shutil.rmtree(unpacked, ignore_errors=True)  # left by a run that was killed
     try:
         unpacked.mkdir()
@@ -32,7 +32,7 @@ def download(archives: Sequence[Archive], target: Path) -> None:
         unpacked.rename(target)
     finally:
         shutil.rmtree(unpacked, ignore_errors=True)
-    shutil.rmtree(workshop)
+    shutil.rmtree(staging)
 
 
 def _fetch(archive: Archive, folder: Path) -> Path:

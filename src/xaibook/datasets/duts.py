@@ -11,9 +11,8 @@ from typing import Literal
 import numpy as np
 from timm.data import ImageNetInfo
 
-from xaibook.datasets.boxes import tight_box
-from xaibook.datasets.classes import class_index
-from xaibook.datasets.images import files_by_stem, image_tensor, mask_tensor, open_image
+from xaibook.datasets.imagenet import class_index
+from xaibook.datasets.images import files_by_stem, image_tensor, mask_tensor, open_image, tight_box
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 
 MASK_THRESHOLD = 127  # about half of the masks have grey edges

@@ -1,4 +1,4 @@
-"""A reader's own images, flat or one folder a class, with any masks, boxes and labels."""
+"""A user's own images, flat or one folder a class, with any masks, boxes and labels."""
 
 import math
 import warnings
@@ -12,11 +12,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from xaibook.datasets.boxes import scaled
-from xaibook.datasets.images import IMAGE_SUFFIXES, find_files, image_tensor, mask_tensor, open_image
-from xaibook.datasets.labels import class_numbers, read_labels
-from xaibook.datasets.matching import Names
-from xaibook.datasets.regions import Annotation, find_boxes, find_masks
+from xaibook.datasets.annotations import Annotation
+from xaibook.datasets.images import (
+    IMAGE_SUFFIXES,
+    box_tensor,
+    find_files,
+    image_tensor,
+    mask_tensor,
+    open_image,
+)
+from xaibook.datasets.matching import ImageNames, class_numbers, find_boxes, find_masks, read_labels
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.errors import InputError
 
@@ -47,37 +52,39 @@ def load(
     if channels not in (1, 3):
         raise InputError(f"Image files give 1 channel or 3, not {channels}. Pass a list of Sample instead.")
     given = {"masks": masks, "boxes": boxes, "labels": labels}
-    sources = {kind: Path(each).expanduser() for kind, each in given.items() if each is not None}
-    apart = {each.resolve() for each in sources.values()} - {root.resolve()}
-    photos = _photos(root, apart, sources.get("masks"))
-    names, notes = Names(photos), list[str]()
-
-    def matched(kind: str, entries: Mapping[str, T]) -> dict[str, T]:
-        return _matched(entries, names, photos, kind, sources[kind], notes)
-
-    finders = {"masks": find_masks, "boxes": find_boxes}
-    regions = [matched(kind, find(sources[kind], names)) for kind, find in finders.items() if kind in sources]
+    sources = {kind: Path(path).expanduser() for kind, path in given.items() if path is not None}
+    excluded = {path.resolve() for path in sources.values()} - {root.resolve()}
+    files = _image_files(root, excluded, sources.get("masks"))
+    names = ImageNames(files)
+    notes: list[str] = []
+    regions = [
+        _matched(find(sources[kind], names), names, kind, sources[kind], notes)
+        for kind, find in {"masks": find_masks, "boxes": find_boxes}.items()
+        if kind in sources
+    ]
     if labels is None:
-        words = {name: name.partition("/")[0] for name in photos if "/" in name}
-        known = set(words.values())
+        class_of = {name: name.partition("/")[0] for name in files if "/" in name}
+        class_names = set(class_of.values())
     else:
         listed = read_labels(sources["labels"])
-        words, known = matched("labels", listed), set(listed.values())
-    numbers = class_numbers(known, classes, folders=labels is None)
+        class_of = _matched(listed, names, "labels", sources["labels"], notes)
+        class_names = set(listed.values())
+    numbers = class_numbers(class_names, classes, folders=labels is None)
     if numbers is None:
         problem = (
-            f"The {len(known)} class names, such as {max(known)!r}, cannot be matched to the model's "
-            f"{classes} classes. List each image's class number, from 0, in a CSV of labels."
+            f"The {len(class_names)} class names, such as {max(class_names)!r}, cannot be matched to the "
+            f"model's {classes} classes. List each image's class number, from 0, in a CSV of labels."
         )
         if labels is not None:
             raise InputError(problem)
         notes.append(problem)
-    numbered = {name: numbers[word] for name, word in words.items()} if numbers else {}
+    numbered = {name: numbers[title] for name, title in class_of.items()} if numbers else {}
 
     def read(name: str) -> Sample:
-        image = open_image(photos[name], upright=True)
+        image = open_image(files[name], upright=True)
         _warn_if_dark(image)
-        sample, problems = Sample(name, image_tensor(image, size, channels), numbered.get(name)), []
+        sample = Sample(name, image_tensor(image, size, channels), numbered.get(name))
+        problems = []
         for readers in regions:
             try:
                 sample = _annotated(sample, readers[name](), image) if name in readers else sample
@@ -87,24 +94,22 @@ def load(
             raise BadAnnotation(" ".join(problems), sample)
         return sample
 
-    with_images = sources.get("boxes", root.parent).resolve() == root.resolve()
-    skipped = dict(_skipped(root, root, set(photos.values()), apart, with_images))
-    titles = {number: word for word, number in (numbers or {}).items() if not word.isdigit()}
-    dataset = Dataset(storable(root.resolve().name), shuffled(photos), read, labels=numbered)
+    with_boxes = sources.get("boxes", root.parent).resolve() == root.resolve()
+    skipped = dict(_skipped(root, root, set(files.values()), excluded, with_boxes))
+    titles = {number: title for title, number in (numbers or {}).items() if not title.isdigit()}
+    dataset = Dataset(storable(root.resolve().name), shuffled(files), read, labels=numbered)
     return replace(dataset, class_titles=titles, skipped=skipped, notes=tuple(notes))
 
 
 def storable(name: str) -> str:
-    """A file's name may be bytes that are no text, which nothing could store or print."""
+    """Escape the bytes of a file's name that are no text, which nothing could store or print."""
     return name.encode(errors="backslashreplace").decode()
 
 
-def _photos(root: Path, apart: Collection[Path], masks: Path | None) -> dict[str, Path]:
+def _image_files(root: Path, excluded: Collection[Path], masks: Path | None) -> dict[str, Path]:
     if masks and masks.resolve() == root.resolve():
-        raise InputError(
-            "Masks that lie among the images cannot be told from them. Give them their own folder."
-        )
-    files = [path for path in find_files(root) if path.parent.resolve() not in apart]
+        raise InputError("Masks among the images would count as images. Give them their own folder.")
+    files = [path for path in find_files(root) if path.parent.resolve() not in excluded]
     if not files:
         raise InputError(
             f"No images in {root} or in the folders directly under it. "
@@ -114,11 +119,11 @@ def _photos(root: Path, apart: Collection[Path], masks: Path | None) -> dict[str
 
 
 def _skipped(
-    root: Path, folder: Path, used: Collection[Path], apart: Collection[Path], with_boxes: bool
+    root: Path, folder: Path, used: Collection[Path], excluded: Collection[Path], with_boxes: bool
 ) -> Iterator[tuple[str, str]]:
     for path in sorted(folder.iterdir()):
         name = storable(path.relative_to(root).as_posix())
-        if path in used or path.resolve() in apart or (with_boxes and path.suffix.lower() == ".xml"):
+        if path in used or path.resolve() in excluded or (with_boxes and path.suffix.lower() == ".xml"):
             continue
         if path.name.startswith(".") or path.name.lower() in _CLUTTER:
             yield name, "It is hidden, or belongs to the operating system."
@@ -128,35 +133,38 @@ def _skipped(
             yield f"{name}/", "It is a folder inside a class folder, and only one level is read."
         else:
             try:
-                yield from _skipped(root, path, used, apart, with_boxes)
+                yield from _skipped(root, path, used, excluded, with_boxes)
             except PermissionError:
                 yield f"{name}/", "There is no permission to read it."
 
 
 def _matched(
-    entries: Mapping[str, T], names: Names, ids: Collection[str], kind: str, path: Path, notes: list[str]
+    entries: Mapping[str, T], names: ImageNames, kind: str, path: Path, notes: list[str]
 ) -> dict[str, T]:
-    found, spellings, strays = dict[str, T](), dict[str, str](), []
+    """Key `entries` by image id, and add to `notes` what is left over on either side."""
+    by_id: dict[str, T] = {}
+    spellings: dict[str, str] = {}
+    strays = []
     for written, entry in entries.items():
         if not (images := names.find(storable(written), path.name)):
             strays.append(storable(written))
         for name in images:
-            if found.setdefault(name, entry) != entry:
+            if by_id.setdefault(name, entry) != entry:
                 raise InputError(
                     f"In {path.name}, both {spellings[name]!r} and {written!r} stand for {name!r}. Keep one."
                 )
             spellings[name] = written
-    if not found:
+    if not by_id:
         first = f"The first is for {strays[0]!r}" if strays else "It lists none"
         raise InputError(
             f"None of the {kind} in {path} belongs to an image. {first}, and the first image is "
-            f"{min(ids)!r}. Give each the name of its image."
+            f"{min(names.ids)!r}. Give each the name of its image."
         )
     if strays:
         notes.append(f"{len(strays):,} of the {kind} name no image in the folder, such as {strays[0]!r}.")
-    if lacking := sorted(set(ids) - found.keys()):
-        notes.append(f"The {kind} leave out {len(lacking):,} of the images, such as {lacking[0]!r}.")
-    return found
+    if missing := names.ids - by_id.keys():
+        notes.append(f"The {kind} leave out {len(missing):,} of the images, such as {min(missing)!r}.")
+    return by_id
 
 
 def _warn_if_dark(image: Image.Image) -> None:
@@ -169,8 +177,9 @@ def _warn_if_dark(image: Image.Image) -> None:
 
 
 def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample:
-    size, drawn_at = sample.image.shape[-1], region.drawn_at or image.size
-    backwards = _turn(region.source, drawn_at, image)
+    size = sample.image.shape[-1]
+    drawn_at = region.drawn_at or image.size
+    backwards = _rotation(region.file, drawn_at, image)
 
     def upright(mask: np.ndarray | None) -> Tensor | None:
         if mask is not None and backwards is not None:
@@ -181,10 +190,10 @@ def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample
         sample = replace(sample, mask=upright(region.mask), ignore=upright(region.ignore))
     if not region.boxes:
         return sample
-    boxes = scaled(region.boxes, drawn_at, size)
+    boxes = box_tensor(region.boxes, drawn_at, size)
     if not (boxes[:, 2:] > boxes[:, :2]).all(1).any():
         raise InputError(
-            f"No box in {region.source} lies on this image of {drawn_at[0]} x {drawn_at[1]} pixels. "
+            f"No box in {region.file} lies on this image of {drawn_at[0]} x {drawn_at[1]} pixels. "
             "Give boxes in the image's own pixels."
         )
     if backwards is not None:
@@ -194,8 +203,8 @@ def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample
     return replace(sample, boxes=boxes)
 
 
-def _turn(source: str, drawn_at: tuple[int, int], image: Image.Image) -> tuple[str, ...] | None:
-    """How to turn an annotation that was drawn on the stored pixels of a photo, or None if it is upright."""
+def _rotation(file: str, drawn_at: tuple[int, int], image: Image.Image) -> tuple[str, ...] | None:
+    """Find how to rotate an annotation drawn on a photo's stored pixels, or None if it is upright."""
 
     def fits(width: int, height: int) -> bool:
         rounding = 0.02 + 1 / max(1, min(drawn_at))
@@ -207,6 +216,6 @@ def _turn(source: str, drawn_at: tuple[int, int], image: Image.Image) -> tuple[s
     if image.info["orientation"] in _BACKWARDS and fits(*drawn_at[::-1]):
         return _BACKWARDS[image.info["orientation"]]
     raise InputError(
-        f"{source} is drawn at {drawn_at[0]} x {drawn_at[1]} pixels, which is not the shape of its image, "
+        f"{file} is drawn at {drawn_at[0]} x {drawn_at[1]} pixels, which is not the shape of its image, "
         f"{image.width} x {image.height}. It may be cropped or turned: save it at the image's shape."
     )

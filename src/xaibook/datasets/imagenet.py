@@ -1,56 +1,122 @@
-"""ImageNet-1k's validation photos with their boxes: flat or in class folders, with XML files or the CSV."""
+"""ImageNet-1k's classes and its family of data sets: ImageNet, ImageNet-S and Imagenette.
 
-from collections.abc import Callable
+The table in class_map.csv is model-labelled. A class maps to a category when it names that thing, a kind of
+it (a beagle is a dog) or its main part (a toilet seat). A category with no such class is absent.
+"""
+
+import csv
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from xaibook.datasets.boxes import BoxFile, read_solution_csv, read_xml, scaled
-from xaibook.datasets.classes import class_index
-from xaibook.datasets.images import files_by_stem, image_tensor, open_image
+import numpy as np
+from timm.data import ImageNetInfo
+
+from xaibook.datasets.annotations import Annotation, read_solution_csv, read_xml
+from xaibook.datasets.images import (
+    box_tensor,
+    files_by_stem,
+    image_tensor,
+    mask_tensor,
+    open_image,
+    tight_box,
+)
 from xaibook.datasets.sample import Dataset, Sample, shuffled
+from xaibook.errors import DataMissing, InputError
+
+_VAL_FOLDERS = ("ILSVRC/Data/CLS-LOC/val", "val", "ILSVRC2012_img_val", ".")
+_IGNORE = 1000  # in ImageNet-S's masks, where 0 is the background
 
 
-def find_photos(root: Path) -> dict[str, Path]:
-    return files_by_stem(root, ["ILSVRC/Data/CLS-LOC/val", "val", "ILSVRC2012_img_val", "."])
+@cache
+def _wnids() -> dict[str, int]:
+    return {wnid: index for index, wnid in enumerate(ImageNetInfo().label_names())}
 
 
-def photo_label(path: Path, annotation: BoxFile | None) -> int | None:
-    """Take a photo's label from its boxes, or else from its class folder."""
-    if annotation and annotation.names:
-        return class_index(annotation.names[0])
-    folder = path.parent.name
-    return class_index(folder) if folder.startswith("n") and folder[1:].isdigit() else None
+def class_index(wnid: str) -> int:
+    if wnid not in _wnids():
+        raise InputError(f"{wnid!r} is not an ImageNet-1k class. Classes are named by id, as in n01440764.")
+    return _wnids()[wnid]
 
 
-def read_photo(path: Path, annotation: BoxFile | None, size: int) -> Sample:
-    """Read a photo of the ImageNet family."""
-    image, boxes = open_image(path), None
-    if annotation and annotation.names:
-        boxes = scaled(annotation.boxes, annotation.size or image.size, size)
-    return Sample(path.stem, image_tensor(image, size), photo_label(path, annotation), boxes=boxes)
+@cache
+def indices_by_name() -> dict[str, int]:
+    """Index the classes by id and by first name, in lower case, unless two classes share that name."""
+    info = ImageNetInfo()
+    names = [info.index_to_description(index).split(",")[0].casefold() for index in range(1000)]
+    counts = Counter(names)
+    named = {name: index for index, name in enumerate(names) if counts[name] == 1}
+    return _wnids() | named | {name.replace(" ", "_"): index for name, index in named.items()}
 
 
-def photo_dataset(
-    title: str, photos: dict[str, Path], annotation: Callable[[str], BoxFile | None], size: int
-) -> Dataset:
-    return Dataset(
-        title,
-        shuffled(photos),
-        lambda name: read_photo(photos[name], annotation(name), size),
-        read_label=lambda name: photo_label(photos[name], annotation(name)),
-    )
+@cache
+def class_map() -> dict[str, tuple[int, ...]]:
+    """Read the ImageNet classes that map to each category of COCO, VOC and the packaged scenes."""
+    table = {}
+    for row in csv.DictReader(Path(__file__).with_name("class_map.csv").read_text().splitlines()):
+        spans = [[int(end) for end in span.split("-")] for span in row["imagenet_classes"].split()]
+        for category in row["categories"].split("|"):
+            table[category] = tuple(index for span in spans for index in range(span[0], span[-1] + 1))
+    return table
 
 
-def load(root: Path, *, size: int = 224, split: Literal["val", "train"] = "val") -> Dataset:
-    if split == "train":  # labelled by their class folders
-        training = files_by_stem(root, ["ILSVRC/Data/CLS-LOC/train", "train"])
-        return photo_dataset("imagenet", training, lambda _: None, size)
-    photos = find_photos(root)
+def load_imagenet(root: Path, *, size: int = 224, split: Literal["val", "train"] = "val") -> Dataset:
+    """Load ImageNet-1k. Validation photos are flat or in class folders, with boxes as XML or in the CSV."""
+    if split == "train":
+        return _dataset("imagenet", files_by_stem(root, ["ILSVRC/Data/CLS-LOC/train", "train"]), {}, {}, size)
+    files = files_by_stem(root, _VAL_FOLDERS)
     xml = files_by_stem(root, ["ILSVRC/Annotations/CLS-LOC/val", "val", "."], [".xml"])
     solution = root / "LOC_val_solution.csv"
-    table = read_solution_csv(solution) if solution.is_file() and photos.keys() - xml.keys() else {}
+    table = read_solution_csv(solution) if solution.is_file() and files.keys() - xml.keys() else {}
+    return _dataset("imagenet", files, xml, table, size)
 
-    def annotation(name: str) -> BoxFile | None:
-        return read_xml(xml[name], first_pixel=0) if name in xml else table.get(name)
 
-    return photo_dataset("imagenet", photos, annotation, size)
+def load_imagenette(root: Path, *, size: int = 224, split: Literal["val", "train"] = "val") -> Dataset:
+    """Load ten easy ImageNet classes. Labels are ImageNet-1k indices, so that pretrained models fit."""
+    folders = [f"{folder}/{split}" for folder in (".", "imagenette2-320", "imagenette2", "imagenette2-160")]
+    xml = files_by_stem(root, [f"{split}_boxes"], [".xml"])
+    return _dataset("imagenette", files_by_stem(root, folders), xml, {}, size)
+
+
+def _dataset(
+    title: str, files: Mapping[str, Path], xml: Mapping[str, Path], table: Mapping[str, Annotation], size: int
+) -> Dataset:
+    def annotation(name: str) -> Annotation:
+        return read_xml(xml[name], first_pixel=0) if name in xml else table.get(name, Annotation(""))
+
+    def label(name: str, drawn: Annotation) -> int | None:
+        """Take the label from the boxes, or else from the class folder."""
+        if drawn.names:
+            return class_index(drawn.names[0])
+        folder = files[name].parent.name
+        return class_index(folder) if folder.startswith("n") and folder[1:].isdigit() else None
+
+    def read(name: str) -> Sample:
+        drawn = annotation(name)
+        image = open_image(files[name])
+        boxes = box_tensor(drawn.boxes, drawn.drawn_at or image.size, size) if drawn.boxes else None
+        return Sample(name, image_tensor(image, size), label(name, drawn), boxes=boxes)
+
+    return Dataset(title, shuffled(files), read, read_label=lambda name: label(name, annotation(name)))
+
+
+def load_imagenet_s(root: Path, *, size: int = 224, variant: Literal["919", "300", "50"] = "919") -> Dataset:
+    """Load ImageNet-S (Gao et al., 2022): a mask of every labelled object, and the tight box around it."""
+    folder = root / f"ImageNetS{variant}"
+    masks = files_by_stem(folder, ["validation-segmentation"], [".png"])
+    # The official archives hold masks alone.
+    files = files_by_stem(folder, ["validation"]) or files_by_stem(root.parent / "imagenet", _VAL_FOLDERS)
+
+    def read(name: str) -> Sample:
+        if name not in files:
+            raise DataMissing(f"No photo for the mask {name}. Put it under {folder / 'validation'}.")
+        colours = np.asarray(open_image(masks[name]).convert("RGB")).astype(np.int32)  # uint8 would overflow
+        ids = colours[..., 0] + 256 * colours[..., 1]
+        mask = mask_tensor((ids != 0) & (ids != _IGNORE), size)
+        image = image_tensor(open_image(files[name]), size)
+        label = class_index(masks[name].parent.name)  # some photos are relabelled, so go by the mask's folder
+        return Sample(name, image, label, mask, mask_tensor(ids == _IGNORE, size), tight_box(mask))
+
+    return Dataset("imagenet_s", shuffled(masks) if files else [], read)

@@ -1,7 +1,7 @@
-"""Image and mask files as tensors. Both are squashed to a square, so no annotation is cropped away."""
+"""Images, masks and boxes as tensors. All are squashed to a square, so no annotation is cropped away."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,14 +12,15 @@ from torch import Tensor
 
 from xaibook.errors import InputError, describe
 
+Boxes = Sequence[Sequence[float]]  # each as left, top, right, bottom, in pixel edges
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
-MOST_PIXELS = 250_000_000  # above a phone's 200 megapixels
+MAX_PIXELS = 250_000_000  # above a phone's 200 megapixels
 # Pillow goes by a file's content, and for some formats would start another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 
 
 def find_files(folder: Path, suffixes: Iterable[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """The files in `folder` and in its class folders, in any letter case, without hidden clutter."""
+    """List the files in `folder` and in its class folders, in any letter case, without hidden ones."""
     return sorted(
         path
         for path in [*folder.glob("*"), *folder.glob("*/*")]
@@ -30,13 +31,22 @@ def find_files(folder: Path, suffixes: Iterable[str] = IMAGE_SUFFIXES) -> list[P
 
 
 def files_by_stem(
-    root: Path, places: Iterable[str], suffixes: Iterable[str] = IMAGE_SUFFIXES
+    root: Path, folders: Iterable[str], suffixes: Iterable[str] = IMAGE_SUFFIXES
 ) -> dict[str, Path]:
-    """The files of the first of `places` under `root` that has any."""
-    for place in places:
-        if found := find_files(root / place, suffixes):
-            return {path.stem: path for path in found}
+    """Index the files of the first of `folders` under `root` that has any."""
+    for folder in folders:
+        if files := find_files(root / folder, suffixes):
+            return {path.stem: path for path in files}
     return {}
+
+
+def folder_with(root: Path, folders: Iterable[str], file: str) -> Path | None:
+    """Find the first of `folders` under `root` that holds `file`."""
+    return next((root / folder for folder in folders if (root / folder / file).is_file()), None)
+
+
+def unreadable(path: Path, cause: str) -> InputError:
+    return InputError(f"Cannot read {path} ({cause}). Restore it from the data set's archive.")
 
 
 def open_image(path: Path, *, upright: bool = False) -> Image.Image:
@@ -59,42 +69,43 @@ def open_image(path: Path, *, upright: bool = False) -> Image.Image:
     except InputError:
         raise
     except Exception as error:  # each decoder has its own errors for a damaged file
-        known = not isinstance(error, Image.UnidentifiedImageError)
-        cause = describe(error) if known else "it is empty, damaged or no image"
+        recognised = not isinstance(error, Image.UnidentifiedImageError)
+        cause = describe(error) if recognised else "it is empty, damaged or no image"
         raise InputError(f"Cannot read {path.name} ({cause}). Replace or remove it.") from error
 
 
 def common_side(folder: Path) -> int | None:
-    """The side of most of a folder's images, if they are squares of one size. Only some headers are read."""
-    files, sizes = find_files(folder), Counter[tuple[int, int]]()
+    """Find the side of most of a folder's images, if they are squares of one size. It reads a few headers."""
+    files = find_files(folder)
+    sizes = Counter[tuple[int, int]]()
     for path in filter(Path.is_file, files[:: 1 + len(files) // 100]):
         with suppress(Exception), no_pillow_limit(), Image.open(path, formats=_FORMATS) as image:
             sizes[image.size] += 1
-    return next(
-        (size[0] for size, count in sizes.items() if size[0] == size[1] and 2 * count > sizes.total()), None
-    )
+    majority = (size for size, count in sizes.items() if 2 * count > sizes.total())
+    return next((width for width, height in majority if width == height), None)
 
 
 def check_pixels(name: str, width: int, height: int) -> None:
-    if width * height > MOST_PIXELS:
+    if width * height > MAX_PIXELS:
         raise InputError(
-            f"{name} has {width:,} x {height:,} pixels, and the limit is {MOST_PIXELS // 10**6} million. "
+            f"{name} has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS // 10**6} million. "
             "Reduce it, or cut it into tiles."
         )
 
 
 @contextmanager
 def no_pillow_limit() -> Iterator[None]:
-    """Pillow's own is below a phone's largest photos, and can be set only for the whole process."""
-    former, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    """Lift Pillow's limit on pixels, which is below a phone's largest photos and is global to the process."""
+    limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None
     try:
         yield
     finally:
-        Image.MAX_IMAGE_PIXELS = former
+        Image.MAX_IMAGE_PIXELS = limit
 
 
 def image_tensor(image: Image.Image, size: int, channels: int = 3) -> Tensor:
-    """Alpha is dropped, as it is by the usual training code."""
+    """Resize to (channels, size, size) in [0, 1]. Alpha is dropped, as it is by the usual training code."""
     if image.mode.startswith("I;16"):
         # Pillow's own conversion clips 16-bit values at 255.
         image = Image.fromarray((np.arange(2**16) / 257).round().astype(np.uint8)[np.asarray(image)])
@@ -109,7 +120,30 @@ def image_tensor(image: Image.Image, size: int, channels: int = 3) -> Tensor:
 
 
 def mask_tensor(mask: np.ndarray, size: int) -> Tensor:
-    resized = Image.fromarray(np.ascontiguousarray(mask, np.uint8)).resize(
-        (size, size), Image.Resampling.NEAREST
-    )
-    return torch.from_numpy(np.array(resized)).bool()
+    image = Image.fromarray(np.ascontiguousarray(mask, np.uint8))
+    return torch.from_numpy(np.array(image.resize((size, size), Image.Resampling.NEAREST))).bool()
+
+
+def box_tensor(boxes: Boxes, drawn_at: tuple[int, int], size: int) -> Tensor:
+    """Move boxes that were drawn on an image of (width, height) to that image squashed to `size`."""
+    width, height = drawn_at
+    scale = torch.tensor([size / width, size / height] * 2)
+    return (torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4) * scale).clamp(0, size)
+
+
+def box_mask(boxes: Tensor, height: int, width: int) -> Tensor:
+    """Draw the union of `boxes`, rounded to pixels. A box thinner than a pixel keeps one."""
+    mask = torch.zeros(height, width, dtype=torch.bool)
+    for left, top, right, bottom in boxes.reshape(-1, 4).clamp(min=0).tolist():
+        if right > left and bottom > top:
+            x, y = map(round, (left, top))
+            mask[y : max(round(bottom), y + 1), x : max(round(right), x + 1)] = True
+    return mask
+
+
+def tight_box(mask: Tensor) -> Tensor:
+    """Return the one box around all of `mask`, as (1, 4); (0, 4) for an empty mask."""
+    rows, columns = mask.nonzero(as_tuple=True)
+    if not len(rows):
+        return torch.zeros(0, 4)
+    return torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])[None].float()

@@ -6,7 +6,7 @@ import torch
 
 from xaibook.datasets.sample import Dataset, Sample
 
-MOST_BYTES = 8 * 2**30  # for one data set: 57,000 colour images of 224 pixels
+MAX_BYTES = 8 * 2**30  # for one data set: 57,000 colour images of 224 pixels
 
 
 def keeping_resized(data: Dataset) -> Dataset:
@@ -19,7 +19,7 @@ def keeping_resized(data: Dataset) -> Dataset:
         if name in kept:
             return replace(kept[name], image=kept[name].image.float() / 255)
         sample = data.read(name)
-        if (len(kept) + 1) * sample.image.numel() <= MOST_BYTES and sample.image.dtype == torch.float32:
+        if (len(kept) + 1) * sample.image.numel() <= MAX_BYTES and sample.image.dtype == torch.float32:
             levels = (sample.image * 255).round().byte()
             if torch.equal(levels.float() / 255, sample.image):
                 kept[name] = replace(sample, image=levels)

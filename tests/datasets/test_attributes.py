@@ -15,7 +15,7 @@ from torchvision.datasets.mnist import read_image_file
 from torchvision.transforms.v2 import functional as transforms
 
 import xaibook as xb
-from xaibook.datasets.cub import ATTRIBUTES
+from xaibook.datasets.attributes import CUB_ATTRIBUTES
 from xaibook.errors import DataMissing, InputError
 from xaibook.papers.ascent.batches import concept_targets
 from xaibook.papers.ascent.views import View, patches_of
@@ -135,7 +135,7 @@ def test_the_108_concepts_and_their_parts_are_concept_transformers(real_data):
     if not (path := real_data / "cub/attributes/concepts_ct108.csv").is_file():
         pytest.skip("XAIBOOK_DATA does not hold that list")
     rows, vocabulary = list(csv.DictReader(path.read_text().splitlines())), xb.load_dataset("cub").vocabulary
-    assert tuple(int(row["attribute_id"]) for row in rows) == ATTRIBUTES
+    assert tuple(int(row["attribute_id"]) for row in rows) == CUB_ATTRIBUTES
     assert vocabulary.parts == tuple(tuple(int(n) - 1 for n in row["part_ids"].split()) for row in rows)
     assert (len(vocabulary.of_image), len(vocabulary.of_patches)) == (13, 95)
 

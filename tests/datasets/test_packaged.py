@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mlxtend.data import mnist_data
 
 import xaibook as xb
-from xaibook.datasets import planted
+from xaibook.datasets import packaged
 
 PARTS = "train", "val", "test"
 
@@ -34,9 +34,9 @@ def test_no_handwriting_is_in_two_parts_and_the_classes_are_even(mnist, split_se
 
 @given(st.integers(0, 4999), st.integers(0, 10**6))
 def test_the_mask_is_exactly_what_the_digit_changes_and_nothing_else_depends_on_it(mnist, number, seed):
-    strays = [np.full((planted.STRAY_SIDE,) * 2, 0.9, np.float32)]
-    image, mask = planted.plant(mnist[0][number], strays, random.Random(seed))
-    without, _ = planted.plant(0 * mnist[0][number], strays, random.Random(seed))
+    strays = [np.full((packaged.STRAY_SIDE,) * 2, 0.9, np.float32)]
+    image, mask = packaged.plant(mnist[0][number], strays, random.Random(seed))
+    without, _ = packaged.plant(0 * mnist[0][number], strays, random.Random(seed))
     assert torch.equal((image != without).any(0), mask)
     assert mask.any() and (without == 0.9).any()
     assert image.shape == (3, 64, 64) and image.dtype == torch.float32
@@ -46,7 +46,7 @@ def test_the_mask_is_exactly_what_the_digit_changes_and_nothing_else_depends_on_
 def test_digits_are_off_centre_and_of_many_sizes():
     full, sides = np.full((22, 22), 255, np.uint8), set()
     for seed in range(200):
-        _, mask = planted.plant(full, [np.zeros((12, 12))], random.Random(seed))
+        _, mask = packaged.plant(full, [np.zeros((12, 12))], random.Random(seed))
         assert (mask.nonzero().double().mean(0) - 31.5).norm() >= 10 - 1e-9
         sides.add(int(mask.any(0).sum()))
     assert (min(sides), max(sides)) == (30, 44)
@@ -56,5 +56,5 @@ def test_a_sample_is_the_same_in_any_part_and_the_fingerprint_follows_the_rule(m
     test = xb.load_dataset("planted", split="test")
     assert xb.load_dataset("planted", copies=1).read(test.ids[7]).fingerprint() == test[7].fingerprint()
     before = test.fingerprint()
-    monkeypatch.setattr(planted, "STRAYS", 3)
+    monkeypatch.setattr(packaged, "STRAYS", 3)
     assert test.fingerprint() != before

@@ -1,0 +1,225 @@
+"""The file formats of annotations: CSV as spreadsheets save it, VOC's XML, COCO's JSON and mask images."""
+
+import csv
+import io
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from defusedxml import ElementTree
+from PIL import Image
+from pycocotools import mask as rle
+from scipy.ndimage import binary_erosion
+
+from xaibook.datasets.images import Boxes, open_image
+from xaibook.errors import InputError, describe
+
+MAX_MEGABYTES = {"csv": 200, "xml": 10, "json": 1000}  # the last is twice COCO's own largest index
+_MAX_TITLE_LINES = 50
+_MAX_OUTLINE = 10_000_000  # pixels: pycocotools keeps five points for each
+_MAX_MASK_SIDE = 2048  # a larger mask is reduced first, to spare memory
+_MAX_CLASS_ID = 100
+VOID = 255  # VOC's border, which is neither object nor background
+_VOID_COLOUR = (224, 224, 192)
+
+Columns = Mapping[str, Sequence[str]]  # the headings that each column may have, the most specific first
+Json = dict[str, Any]
+
+
+class Annotation(NamedTuple):
+    """What one file says of one image."""
+
+    file: str
+    drawn_at: tuple[int, int] | None = None  # (width, height), if the file states it
+    mask: np.ndarray | None = None
+    ignore: np.ndarray | None = None
+    boxes: Boxes = ()
+    names: Sequence[str] = ()  # of the boxes
+
+
+def check_size(path: Path, kind: str) -> None:
+    """Refuse a file that is missing or too large, before reading any of it."""
+    if not path.is_file():
+        raise InputError(f"There is no file at {path}. Check the path.")
+    if (size := path.stat().st_size / 1e6) > MAX_MEGABYTES[kind]:
+        raise InputError(
+            f"{path.name} has {size:,.0f} MB, and the limit for such a file is {MAX_MEGABYTES[kind]:,} MB. "
+            "Keep only the annotations of the images that you audit."
+        )
+
+
+def read_text(path: Path) -> str:
+    check_size(path, "csv")
+    raw = path.read_bytes()
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")  # what Excel's plain "CSV" is in western Europe
+
+
+def normalised(heading: str) -> str:
+    return re.sub("[^a-z0-9]", "", heading.lower())
+
+
+def read_csv(path: Path, *layouts: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row's line number and cells, under the first of `layouts` that a header has all columns of.
+
+    Lines above the header, empty rows, repeats of the header and other columns are skipped.
+    """
+    text = io.StringIO(read_text(path), newline=None)
+    try:
+        start, separator, header, columns = _find_header(text, layouts, path)
+        rows = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=False)
+        for row in rows:
+            if "".join(row).strip() and list(map(normalised, row)) != header:
+                cells = {name: row[at].strip() if at < len(row) else "" for name, at in columns.items()}
+                yield start + rows.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"Cannot read {path.name} ({error}). Save it again as CSV.") from error
+
+
+def _find_header(
+    text: io.StringIO, layouts: Sequence[Columns], path: Path
+) -> tuple[int, str, list[str], dict[str, int]]:
+    for number in range(1, _MAX_TITLE_LINES + 1):
+        line = text.readline()
+        for separator in ",;\t|":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            header = list(map(normalised, cells))
+            for layout in layouts:
+                columns = {name: [header.index(h) for h in layout[name] if h in header] for name in layout}
+                if all(columns.values()):
+                    return number, separator, header, {name: at[0] for name, at in columns.items()}
+    wanted = " or ".join(f"“{','.join(layout)}”" for layout in layouts)
+    raise InputError(f"{path.name} has no header that names its columns. Save it as CSV, headed {wanted}.")
+
+
+def read_solution_csv(path: Path) -> dict[str, Annotation]:
+    """Read ImageNet's LOC_val_solution.csv, by image id."""
+    annotations: dict[str, Annotation] = {}
+    for line, cells in read_csv(path, {"ImageId": ["imageid"], "PredictionString": ["predictionstring"]}):
+        words = cells["PredictionString"].split()
+        try:
+            (image,) = cells["ImageId"].split()
+            boxes = [_edges([float(x) for x in words[at + 1 : at + 5]]) for at in range(0, len(words), 5)]
+        except ValueError as error:
+            raise InputError(
+                f"{path}, line {line}: expected an image id, then 'wnid xmin ymin xmax ymax' for each box."
+            ) from error
+        above = annotations.get(image, Annotation(path.name))
+        annotations[image] = above._replace(boxes=[*above.boxes, *boxes], names=[*above.names, *words[::5]])
+    return annotations
+
+
+def read_xml(path: Path, *, first_pixel: int = 1) -> Annotation:
+    """Read a VOC-style file. Its corners are inclusive, and count from 1 in VOC and from 0 in ImageNet."""
+    check_size(path, "xml")
+    tags = [f"bndbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax")]
+    try:
+        root = ElementTree.parse(path).getroot()
+        objects = root.findall("object")  # direct children only: a person's <part> has a name and a box too
+        names = [element.findtext("name").strip() for element in objects]
+        boxes = [_edges([float(element.findtext(tag)) - first_pixel for tag in tags]) for element in objects]
+        width, height = (int(float(root.findtext(f"size/{side}") or 0)) for side in ("width", "height"))
+    except (SyntaxError, ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
+        raise InputError(
+            f"Cannot read {path.name} ({describe(error)}). It must be XML in which each <object> has a "
+            "<name> and a <bndbox> with xmin, ymin, xmax and ymax."
+        ) from error
+    return Annotation(path.name, (width, height) if width and height else None, boxes=boxes, names=names)
+
+
+def _edges(inclusive: list[float]) -> list[float]:
+    left, top, right, bottom = inclusive
+    return [left, top, right + 1, bottom + 1]
+
+
+def read_coco_index(path: Path) -> Json:
+    """Read a COCO file, and put each of its "annotations" among the "objects" of its entry in "images"."""
+    check_size(path, "json")
+    try:
+        index = json.loads(path.read_bytes())
+        objects: dict[object, list[Json]] = {}
+        for image in index["images"]:
+            image["objects"] = objects.setdefault(image["id"], [])
+            if not isinstance(image["file_name"], str):
+                raise TypeError("a file_name is not text")
+        for instance in index["annotations"]:
+            objects.get(instance["image_id"], []).append(instance)
+    except (ValueError, LookupError, TypeError, RecursionError, MemoryError) as error:
+        raise InputError(
+            f"{path.name} cannot be read as COCO JSON ({describe(error)}). It needs “images”, each with an "
+            "id and a file_name, and “annotations”. For masks in PNG files, name their folder."
+        ) from error
+    return index
+
+
+def coco_box(instance: Json) -> list[float]:
+    x, y, width, height = instance["bbox"]
+    return [x, y, x + width, y + height]
+
+
+def coco_mask(segmentation: Any, height: int, width: int) -> np.ndarray:
+    """Decode polygons or run lengths. They are checked first, because pycocotools trusts them."""
+    if isinstance(segmentation, list):
+        # Fewer than three points enclose nothing, and pycocotools would read two points as a box.
+        polygons = [points for points in segmentation if len(points) >= 6]
+        if not polygons:
+            return np.zeros((height, width), np.uint8)
+        for points in polygons:
+            corners = np.array(points, float).reshape(-1, 2)
+            if not np.abs(np.diff(corners, axis=0, prepend=0, append=0)).sum() <= _MAX_OUTLINE:
+                raise ValueError(f"an outline is longer than the limit of {_MAX_OUTLINE:,} pixels")
+        segmentation = rle.merge(rle.frPyObjects(polygons, height, width))
+    elif list(segmentation["size"]) != [height, width]:
+        raise ValueError(f"a mask's size is {segmentation['size']}, and its image's is {[height, width]}")
+    elif isinstance(segmentation["counts"], list):
+        if sum(segmentation["counts"]) != height * width:
+            raise ValueError("a mask's runs do not add up to its pixels")
+        segmentation = rle.frPyObjects(segmentation, height, width)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its use of NumPy 1's API
+        return rle.decode(segmentation)
+
+
+def read_mask(path: Path) -> Annotation:
+    """Read a mask image, in whichever way it marks its object."""
+    image = open_image(path, upright=True)
+    drawn_at = image.size
+    lossy = image.format == "JPEG"
+    if max(drawn_at) > _MAX_MASK_SIDE:
+        reduced = min(image.width, _MAX_MASK_SIDE), min(image.height, _MAX_MASK_SIDE)
+        image = image.resize(reduced, Image.Resampling.NEAREST)
+    levels, void = _levels(image)
+    top = levels.max()
+    dim = (levels > 0) & (levels < top / 2)
+    # Smoothing leaves dim pixels only along edges, or in many shades. Class ids fill entire regions.
+    if top >= 200 and (lossy or len(np.unique(levels)) > 64 or not binary_erosion(dim).any()):
+        return Annotation(path.name, drawn_at, levels >= top / 2, void if void.any() else None)
+    if 0 < levels.min() < top:
+        raise InputError(
+            f"{path.name} has several values and none is 0, so its background is not known. "
+            "Save it with 0 for the background."
+        )
+    if top == VOID and image.mode == "L" and levels[levels < top].max() <= _MAX_CLASS_ID:
+        void = levels == top
+    return Annotation(path.name, drawn_at, (levels > 0) & ~void, void if void.any() else None)
+
+
+def _levels(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
+    """Return a number for each pixel that is 0 on the background, and where VOC's void is."""
+    if image.mode not in ("P", "PA", "LA", "RGB", "RGBA", "CMYK"):
+        levels = np.asarray(image) * 1
+        return levels, np.zeros(levels.shape, bool)
+    colours = np.asarray(image.convert("RGBA"))
+    levels = colours[..., :3].max(2)
+    alpha = colours[..., 3]
+    void = (colours[..., :3] == _VOID_COLOUR).all(2)
+    if alpha.min() < alpha.max():
+        return alpha * 1, void
+    if image.mode == "P" and not levels.min() == 0 < levels.max():  # no black to tell the background by
+        levels = np.asarray(image)
+    return levels, void
