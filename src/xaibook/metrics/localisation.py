@@ -6,7 +6,7 @@ import torch
 from scipy.stats import rankdata
 from torch import Tensor
 
-from xaibook.datasets.boxes import box_mask, tight_box
+from xaibook.datasets.images import box_mask, tight_box
 from xaibook.errors import InputError
 from xaibook.metrics.case import Case, Unscored
 

@@ -10,10 +10,9 @@ from typing import Any
 
 import pandas as pd
 
-from xaibook.datasets.boxes import box_mask
 from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.folder import BadAnnotation
-from xaibook.datasets.images import common_side
+from xaibook.datasets.images import box_mask, common_side
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import InputError, describe
 from xaibook.experiments.plan import Plan, Targets, make_plan

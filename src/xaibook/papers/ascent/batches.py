@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xaibook.datasets.concepts import Vocabulary
-from xaibook.datasets.sample import Dataset, Sample
+from xaibook.datasets.sample import Dataset, Sample, Vocabulary
 from xaibook.models.kernels import fast_kernels
 from xaibook.models.model import in_batches
 from xaibook.papers.ascent.heads import ConceptTargets

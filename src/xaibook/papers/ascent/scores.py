@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xaibook.datasets.concepts import Vocabulary
+from xaibook.datasets.sample import Vocabulary
 from xaibook.experiments.parts import batch_size
 from xaibook.papers.ascent.batches import ConceptBatch, Feed
 from xaibook.papers.ascent.heads import ConceptOutput, ConceptTargets
