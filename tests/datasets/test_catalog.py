@@ -46,7 +46,6 @@ def test_a_dataset_needs_only_a_name_ids_and_read():
         ("012", read_noise, "list of strings"),
         (["0"], {"0": None}, "must be a function"),
         (["0"], lambda name: (torch.zeros(3, 4, 4), 1), r"read\('0'\) returned a tuple"),
-        (["0"], lambda name: read_noise("1"), "returned the sample '1'"),
         (["0"], lambda name: xb.Sample(name, torch.zeros(3, 4, 4)), "Only 0 of the 1 samples"),
     ],
 )

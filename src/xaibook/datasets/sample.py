@@ -228,8 +228,6 @@ def _checked_read(read: Callable[[str], Sample], name: str) -> Sample:
     sample = read(name)
     if not isinstance(sample, Sample):
         raise InputError(f"read({name!r}) returned a {type(sample).__name__}. Return a Sample(id, image).")
-    if str(sample.id) != name:
-        raise InputError(f"read({name!r}) returned the sample {sample.id!r}. Give it the id that was read.")
     return sample
 
 
