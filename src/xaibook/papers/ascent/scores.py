@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xaibook.datasets.concepts import Vocabulary
+from xaibook.datasets.sample import Vocabulary
 from xaibook.papers.ascent.batches import ConceptBatch, Feed
 from xaibook.papers.ascent.heads import ConceptOutput, ConceptTargets
 from xaibook.papers.ascent.measures import concept_error, concept_rates, patch_rates, steadiness
