@@ -36,6 +36,8 @@ parts:
       - file: manual/concept_heads
       - file: manual/dictionaries
       - file: manual/extending
+      - file: manual/paper
+      - file: manual/structure
       - file: manual/results
       - file: manual/scaling
       - file: manual/speed

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 from xaibook.moved import MovedModules
 
 if TYPE_CHECKING:
-    from xaibook.datasets.catalog import load_dataset
+    from xaibook.datasets.catalog import load_dataset, register_dataset
     from xaibook.datasets.sample import Dataset, Sample
     from xaibook.errors import XaibookError
     from xaibook.experiments.audit import audit
     from xaibook.experiments.shapley import train_shapley
+    from xaibook.experiments.studies import Outcome, Study
+    from xaibook.experiments.training import register_network
     from xaibook.explainers.explain import explain
     from xaibook.metrics.score import score
     from xaibook.models.loading import load_model
@@ -26,7 +28,9 @@ __all__ = [
     "ConceptModel",
     "Dataset",
     "Fact",
+    "Outcome",
     "Sample",
+    "Study",
     "XaibookError",
     "audit",
     "audit_report",
@@ -34,6 +38,8 @@ __all__ = [
     "explain",
     "load_dataset",
     "load_model",
+    "register_dataset",
+    "register_network",
     "score",
     "train_shapley",
 ]
@@ -44,7 +50,9 @@ _HOMES = {
     "ConceptModel": "papers.ascent.model",
     "Dataset": "datasets.sample",
     "Fact": "papers.fact.traces",
+    "Outcome": "experiments.studies",
     "Sample": "datasets.sample",
+    "Study": "experiments.studies",
     "XaibookError": "errors",
     "audit": "experiments.audit",
     "audit_report": "own.run",
@@ -52,6 +60,8 @@ _HOMES = {
     "explain": "explainers.explain",
     "load_dataset": "datasets.catalog",
     "load_model": "models.loading",
+    "register_dataset": "datasets.catalog",
+    "register_network": "experiments.training",
     "score": "metrics.score",
     "train_shapley": "experiments.shapley",
 }

@@ -266,9 +266,10 @@ def list_all() -> None:
 @data_app.command("list")
 def list_data() -> None:
     """Show which data sets are on hand."""
-    from xaibook import paths
+    from xaibook import papers, paths
     from xaibook.datasets.catalog import DATASETS, count_on_hand
 
+    papers.load()
     print(f"Data folder: {paths.data_dir()} (set XAIBOOK_DATA to change it)")
     for name, source in DATASETS.items():
         try:
@@ -281,11 +282,13 @@ def list_data() -> None:
 @data_app.command("get")
 def get_data(name: str) -> None:
     """Download a data set, or say how to obtain it."""
-    from xaibook import paths
+    from xaibook import papers, paths
     from xaibook.datasets.catalog import count_on_hand, source
     from xaibook.datasets.download import download
 
-    wanted, root = source(name), paths.data_dir() / name
+    papers.load()
+    wanted = source(name)
+    root = paths.data_dir() / name
     if not count_on_hand(name):
         if not wanted.archives:
             raise XaibookError(wanted.by_hand.format(root=root))

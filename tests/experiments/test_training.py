@@ -17,6 +17,7 @@ from xaibook.experiments.training import NETWORKS, make_training
 from xaibook.experiments.verify import verify
 from xaibook.models.classifying import predict, train_classifier
 from xaibook.store.recording import Recording, read_recording
+from xaibook.store.snapshots import Snapshots
 
 DATA = "simulated_wafers", {"per_class": 20, "size": 32}
 NETWORK = "densenet", {"growth": 4, "depths": [1, 1, 1, 1]}
@@ -173,3 +174,18 @@ def test_a_shapley_explainer_is_recorded_with_its_classifier_and_verifies(tmp_pa
     assert Replay(recording, "").study(found.training, keep=True).weights == found.weights
     checked = verify(recording)
     assert (checked.problems, checked.rows) == ([], 2)
+
+
+def test_a_training_that_the_first_release_finished_is_not_run_again(monkeypatch):
+    key = (
+        '{"dataset": "simulated_wafers", "network": "densenet", "options": {"per_class": 20, "size": 32}, '
+        '"recipe": {"batch": 8, "steps": 3}, "seed": 0, "shape": {"depths": [1, 1, 1, 1], "growth": 4}, '
+        '"title": "", "version": 1}'
+    )
+    data = [xb.load_dataset(DATA[0], split=split, **DATA[1]).fingerprint() for split in training.SPLITS]
+    state = {"facts": {"seconds": 7}, "predicted": torch.ones(36, dtype=int), "weights": {"w": torch.eye(2)}}
+    Snapshots("finished", key, *data).save(0, state)
+    monkeypatch.setattr(training.Training, "_train_classifier", None)
+    trained = cached(small())
+    assert (trained.facts["seconds"], set(trained.predictions["predicted"])) == (7, {1})
+    assert trained.state()["w"].equal(torch.eye(2))

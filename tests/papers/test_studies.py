@@ -132,7 +132,7 @@ def test_the_cache_answers_only_for_the_same_settings_and_data_and_survives_dama
 
 def test_an_interrupted_training_goes_on_to_the_same_weights(monkeypatch, tmp_path):
     study, calls, loss = planted_study(), [], ConceptModel.loss
-    unbroken = uncached(study)
+    unbroken = Context(CPU, cache=tmp_path / "other").outcome(study)
 
     def third_fails(*given):
         calls.append(1)

@@ -16,8 +16,9 @@ import torch
 from xaibook import paths
 from xaibook.datasets.catalog import DATASETS, load_dataset
 from xaibook.datasets.sample import Dataset
-from xaibook.errors import DataMissing
-from xaibook.experiments.studies import Outcome, Study, Tables
+from xaibook.errors import DataMissing, WeightsUnavailable
+from xaibook.experiments.studies import Outcome, Study, Tables, as_study
+from xaibook.hashing import source_version
 from xaibook.models.devices import BatchLimit, hardware, ieee_fp32
 from xaibook.seeding import fingerprint
 from xaibook.store import studies as store
@@ -56,7 +57,15 @@ class Context:
         return self.limit.size
 
     def dataset(self, name: str, **options: Any) -> Dataset:
-        """Return `load_dataset(name, **options)`, listing its files once in a run."""
+        """Load a data set, and list its files only once in a run.
+
+        Args:
+            name: As `load_dataset` takes it.
+            options: Likewise.
+
+        Returns:
+            The data set.
+        """
         load = partial(load_dataset, name, **options)
         return self.remember((name, options_text(options)), DATASETS.get(name), load)
 
@@ -72,7 +81,7 @@ class Context:
 
     def fingerprints(self, study: Study) -> dict[str, str]:
         """Return a fingerprint of each data set that `study` reads, by its name and options."""
-        fingerprints = {}
+        fingerprints: dict[str, str] = {}
         for data in study.datasets(self):
             name = f"{data.name} {options_text(data.options)} ({len(data)})"
             value = self.remember(name, (data.read, data.ids), data.fingerprint)
@@ -85,22 +94,30 @@ class Context:
         here = self.fingerprints(outcome.study.pinned(outcome.facts))
         return list(here.values()) == list(outcome.facts["data"].values())
 
-    def outcome(self, study: Study) -> Outcome:
+    def cache_name(self, study: Study) -> str | None:
+        """Hash all that decides a study's results. Return None if a reader's code cannot be hashed."""
+        further = [self.cache_name(source) for source in study.inputs()]
+        if study.has_readers_code():
+            further.append(source_version(study.code()))
+        if None in further:
+            return None
+        return fingerprint(study.cache_key(), sorted(self.fingerprints(study).items()), *further)
+
+    def outcome(self, study: Study | Mapping[str, Any]) -> Outcome:
         """Run a study, or the rest of an interrupted one, unless the cache has it for the very same data.
 
         Args:
-            study: For instance, one that the running study builds on.
+            study: A study, or the setting that stands for a classifier or an outcome passed to this one.
 
         Returns:
             Its outcome.
         """
-        data = self.fingerprints(study)
-        key = study.cache_key()
-        name = key and fingerprint(key, sorted(data.items()))
+        study = as_study(study)
+        name = self.cache_name(study)
         if name and (stored := store.read_cached(self.cache / store.FOLDER / name)):
             return study.outcome_class(*stored, study)
         context = replace(self, parts=PartCache(self.cache, name))
-        stored = context._compute(study, data)
+        stored = context._compute(study)
         if failed := failed_rows(stored.tables):
             warnings.warn(
                 f"{len(failed)} rows of the {study.kind} study failed, and the next run tries them again. "
@@ -111,7 +128,7 @@ class Context:
             context.parts.clear()
         return study.outcome_class(*stored, study)
 
-    def _compute(self, study: Study, data: Mapping[str, str]) -> store.StoredStudy:
+    def _compute(self, study: Study) -> store.StoredStudy:
         started = time.perf_counter()
         with torch.inference_mode(False), nullcontext() if study.allows_tf32 else ieee_fp32():
             outcome = study.run(self)
@@ -120,7 +137,7 @@ class Context:
             "hardware": "; ".join([hardware(self.device), *sorted(self.cluster_hardware)]),
         }
         facts |= json.loads(json.dumps(outcome.facts))  # as they will be read back
-        return store.StoredStudy(outcome.tables, facts | {"data": data}, outcome.weights)
+        return store.StoredStudy(outcome.tables, facts | {"data": self.fingerprints(study)}, outcome.weights)
 
 
 @dataclass(kw_only=True)
@@ -131,8 +148,10 @@ class Recheck(Context):
     count: int
     draws: random.Random
 
-    def outcome(self, study: Study) -> Outcome:
-        return self.recorded[study.key()]
+    def outcome(self, study: Study | Mapping[str, Any]) -> Outcome:
+        if (key := as_study(study).key()) not in self.recorded:
+            raise WeightsUnavailable("A study that they build on was not recorded.")
+        return self.recorded[key]
 
     def sample(self, data: Dataset, recorded_ids: Iterable[str]) -> Dataset:
         """Draw as many images as `verify --photos` asks for.

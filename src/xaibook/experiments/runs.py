@@ -63,7 +63,7 @@ class LiveRun:
                 f"Two classifiers are called {study.label()}, so their rows would mix. Retitle one."
             )
         self.outcomes[key] = self.context.remember(
-            key, study.cache_key() or object(), lambda: self.context.outcome(study)
+            key, self.context.cache_name(study) or object(), lambda: self.context.outcome(study)
         )
         self.hardware.update(self.outcomes[key].facts["hardware"].split("; "))
         if keep:

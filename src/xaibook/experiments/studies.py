@@ -13,7 +13,6 @@ import torch
 from xaibook import settings
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, WeightsUnavailable, unknown
-from xaibook.hashing import source_version
 from xaibook.store.recording import Recording
 from xaibook.store.studies import from_recording, kind_of, short_id
 
@@ -24,6 +23,7 @@ Tables = dict[str, pd.DataFrame]
 STUDIES: dict[str, type["Study"]] = {}  # by kind; each class adds itself when it is defined
 # A key omits whatever is still at its first version, as it omits default settings. All others began at 1.
 _FIRST_VERSIONS = {"study dictionary": 2}
+_CACHED_WITHOUT_INPUTS = ("concept_model", "metric_trial")  # as in the first release
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,18 +86,46 @@ class Study(ABC):
 
     @abstractmethod
     def datasets(self, context: "Context") -> Sequence[Dataset]:
-        """Return all the data that the study reads. The cache answers only for the very same data."""
+        """List all the data that the study reads, since the cache answers only for the very same data.
+
+        Args:
+            context: Its `dataset` loads one.
+
+        Returns:
+            The data sets, which may be none.
+        """
 
     @abstractmethod
     def run(self, context: "Context") -> Outcome:
-        """Compute the study. Every run of one kind must give a table the same columns."""
+        """Compute the study.
+
+        Args:
+            context: The device and batch size to use, and the outcomes of other studies.
+
+        Returns:
+            Its results. Every run of one kind must give a table the same columns.
+        """
 
     def recheck(self, context: "Recheck") -> Tables:
-        """Recompute a sample of the rows for `xaibook verify`, by table. By default, none."""
+        """Recompute a sample of the rows for `xaibook verify`.
+
+        Args:
+            context: It has the recorded outcomes, this study's among them, and draws the sample.
+
+        Returns:
+            The fresh rows by table. By default there are none.
+        """
         return {}
 
     def rebuild(self, outcome: Outcome) -> Any:
-        """Return the model that `outcome.state()` holds, for `Outcome.model`."""
+        """Load the model that the study trained, for `Outcome.model`.
+
+        Args:
+            outcome: Its `state()` has the weights.
+
+        Returns:
+            The model, on the CPU.
+        """
         raise InputError(f"The {self.kind} study trains no model.")
 
     def test_scores(self, outcome: Outcome) -> Mapping[str, Collection[float]]:
@@ -126,21 +154,26 @@ class Study(ABC):
         raised = {name: now for name, now in self.builds_on().items() if now != _FIRST_VERSIONS.get(name, 1)}
         return json.dumps(identity | ({"builds_on": raised} if raised else {}), sort_keys=True)
 
-    def cache_key(self) -> str | None:
-        """Return its identity in the cache, or None if it must not be cached."""
-        return with_code(self.key(), type(self))
+    def cache_key(self) -> str:
+        """Return its identity in the cache, to which the context adds data, inputs and a reader's code."""
+        return self.key()
+
+    def inputs(self) -> list["Study"]:
+        """List the studies whose outcomes were passed to it as settings."""
+        studies = [as_study(value) for value in vars(self).values() if _is_key(value)]
+        return [x for x in studies if x.has_readers_code() or self.kind not in _CACHED_WITHOUT_INPUTS]
+
+    def code(self) -> Any:
+        """Return the class or function that decides its results."""
+        return type(self)
+
+    def has_readers_code(self) -> bool:
+        """Say whether that code lies outside the package, where no one raises a version on each edit."""
+        return not self.code().__module__.startswith("xaibook.")
 
     def label(self) -> str:
         """Name it in a message."""
         return f"{self.kind} {short_id(self.key())}"
-
-
-def with_code(key: str, code: Any) -> str | None:
-    """Add a hash of a reader's own code to `key`, so that an edit never brings back former results."""
-    if code.__module__.startswith("xaibook."):
-        return key
-    version = source_version(code)
-    return version and f"{key} {version}"
 
 
 def make_study(kind: str | type[Study], given: Mapping[str, Any]) -> Study:
@@ -162,6 +195,16 @@ def make_study(kind: str | type[Study], given: Mapping[str, Any]) -> Study:
     return kind(**settings.changed(kind.kind, kind, plain))
 
 
+def as_study(study: Study | Mapping[str, Any]) -> Study:
+    """Turn the setting that stands for a study back into that study."""
+    if isinstance(study, Study):
+        return study
+    if not _is_key(study):
+        raise InputError(f"{study!r} is no study. Pass what `chapter.train` or `chapter.study` returned.")
+    key = json.dumps(study)
+    return STUDIES[kind_of(key)].from_key(key)
+
+
 def recorded_outcomes(recording: Recording) -> dict[str, Outcome]:
     """Return a recording's studies by key, but for those of a kind that no imported class has."""
     outcomes = {}
@@ -169,6 +212,11 @@ def recorded_outcomes(recording: Recording) -> dict[str, Outcome]:
         if kind := STUDIES.get(kind_of(key)):
             outcomes[key] = kind.outcome_class(*stored, kind.from_key(key))
     return outcomes
+
+
+def _is_key(value: object) -> bool:
+    names = value.keys() if isinstance(value, Mapping) else set()
+    return names >= {"kind", "version", "settings"} or names >= {"network", "shape", "recipe", "version"}
 
 
 def _fields(kind: type[Study]) -> set[str]:

@@ -17,7 +17,7 @@ from xaibook.datasets.catalog import register_dataset, source
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, WeightsUnavailable, unknown
 from xaibook.experiments.context import Context
-from xaibook.experiments.studies import Outcome, Study, with_code
+from xaibook.experiments.studies import Outcome, Study
 from xaibook.models.classifying import predict, train_classifier
 from xaibook.models.model import Model, parameter_count
 from xaibook.models.shapley import ShapleyViT, fit_shapley
@@ -117,8 +117,13 @@ class Training(Study):
     def key(self) -> str:
         return json.dumps({name: x for name, x in asdict(self).items() if x is not None}, sort_keys=True)
 
-    def cache_key(self) -> str | None:
-        return with_code(replace(self, title="").key(), self._builder())
+    def cache_key(self) -> str:
+        return replace(self, title="").key()
+
+    def code(self) -> Builder:
+        if self.network not in NETWORKS:
+            raise unknown("network", self.network, NETWORKS)
+        return NETWORKS[self.network]
 
     def label(self) -> str:
         return f"{self.title} (seed {self.seed})"
@@ -130,11 +135,13 @@ class Training(Study):
         """Build the network for `inputs`: channels, classes and side. A trained one downloads no weights."""
         shape = {name: value for name, value in self.shape.items() if name != "start" or not trained}
         with global_seed(derive_seed(self.seed, self.network, "weights")):
-            network = self._builder()(*inputs, **shape)
+            network = self.code()(*inputs, **shape)
         return self._with_explainer(Model(network, self.label(), *getattr(network, "normalisation", ())))
 
     def run(self, context: Context) -> Outcome:
-        key = self.cache_key() or uuid.uuid4(), *context.fingerprints(self).values()
+        key: tuple[object, ...] = self.cache_key(), *context.fingerprints(self).values()
+        if self.has_readers_code():
+            key = (context.cache_name(self) or uuid.uuid4(),)
         # The first release kept a finished training as one more checkpoint.
         if finished := context.snapshots("finished", *key).latest():
             state = finished[1]
@@ -155,11 +162,6 @@ class Training(Study):
     def to_retrain(self, outcome: Outcome, context: Context) -> Study | None:
         same_images = self.datasets(context)[-1].ids == list(outcome.tables["predictions"]["sample"])
         return replace(self, shapley=None) if same_images else None
-
-    def _builder(self) -> Builder:
-        if self.network not in NETWORKS:
-            raise unknown("network", self.network, NETWORKS)
-        return NETWORKS[self.network]
 
     def _with_explainer(self, classifier: Model) -> Model:
         if self.shapley is not None:

@@ -81,6 +81,7 @@ class Notebook:
                     _literal(output),
                     how | parameters.changes,
                     kernel_name="python3",
+                    language="python",
                     progress_bar=False,
                     request_save_on_cell_execute=False,
                     engine_name=ENGINE,

@@ -116,7 +116,12 @@ class ConceptStudy(Study):
         model = self._build(facts, context).to(context.device)
         cached = [View(), View(flip=True), *VIEWS.values()] if self.frozen else []
         feed = partial(Feed, model=model, cached=cached, cache=context.cache)
-        snapshots = context.snapshots(self.key(), train_set.fingerprint(), val_set.fingerprint())
+        snapshots = context.snapshots(
+            self.key(),
+            train_set.fingerprint(),
+            val_set.fingerprint(),
+            *map(context.cache_name, self.inputs()),
+        )
         context.parts.spent.append(snapshots)
         facts["history"] = self._fit(model, feed(train_set), feed(val_set), snapshots)
         facts["parameters"] = {name: parameter_count(part) for name, part in model.named_children()}
@@ -154,7 +159,7 @@ class ConceptStudy(Study):
         return not (weight.startswith("backbone.") and self.frozen and isinstance(self.backbone, str))
 
     def _build(self, facts: Mapping[str, Any], context: Context | None) -> ConceptModel:
-        """Build the model. With no `context`, its weights are about to be replaced, so no backbone is trained."""
+        """Store all but the weights of a frozen backbone that is loaded by name."""
         channels, side = facts["shape"]
         with global_seed(derive_seed(self.seed, "backbone", "weights")):
             if isinstance(self.backbone, str):
@@ -165,7 +170,7 @@ class ConceptStudy(Study):
                     [channels, len(facts["classes"]), side], trained=True
                 )
             else:
-                backbone = context.outcome(Training(**self.backbone)).model()
+                backbone = context.outcome(self.backbone).model()
         design = {name: getattr(self, name) for name in settings.declared(ConceptModel)}
         of_image, of_patches = map(len, facts["concepts"])
         with global_seed(derive_seed(self.seed, "concept model", "weights")):
