@@ -1,19 +1,42 @@
 """The metrics by name. No torch here, so that reports and the command line can read it at once."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from xaibook.explainers.catalog import read_defaults
+
+Direction = Literal["higher", "lower"]
+
+# Each of these settings asks the opposite question, so two of them cancel: a good map's negative part lies
+# off the object, and on the other objects.
+_REVERSING = {"order": "least_first", "part": "negative", "region": "others"}
 
 
 @dataclass(frozen=True)
 class MetricEntry:
-    function: str
+    function: str  # "module.function" in this folder; empty for a caller's own metric
     title: str
     family: str
-    better: Literal["higher", "lower"]
+    better: Direction  # at the default settings; see `direction`
     bounds: tuple[float, float]
     is_hit_rate: bool = False  # mostly 0 or 1, so that its mean needs a binomial interval
     version: int = 1  # raise it whenever the value or a default changes: it is part of every stored key
+    unsteady: bool = False  # rounding in a map moves its value, so `verify` allows it a wider tolerance
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return read_defaults("metrics", self.function) if self.function else {}
+
+    def direction(self, settings: Mapping[str, Any]) -> Direction:
+        """Return which way is better at these settings. Those left out take their defaults."""
+        reversals = sum(
+            name in self.defaults and settings.get(name) == value for name, value in _REVERSING.items()
+        )
+        if reversals % 2 == 0:
+            return self.better
+        return "lower" if self.better == "higher" else "higher"
 
 
 METRICS = {
@@ -29,8 +52,8 @@ METRICS = {
     "box_accuracy": MetricEntry("boxes.box_accuracy", "Box accuracy", "localisation", "higher", (0, 1)),
     "pixel_auroc": MetricEntry("localisation.pixel_auroc", "Pixel AUROC", "localisation", "higher", (0, 1)),
     "alignment": MetricEntry("agreement.alignment", "Alignment", "agreement", "higher", (-1, 1)),
-    "deletion": MetricEntry("faithfulness.deletion", "Deletion area", "faithfulness", "lower", (0, 1)),
-    "insertion": MetricEntry("faithfulness.insertion", "Insertion area", "faithfulness", "higher", (0, 1)),
+    "deletion": MetricEntry("faithfulness.deletion", "Deletion AUC", "faithfulness", "lower", (0, 1)),
+    "insertion": MetricEntry("faithfulness.insertion", "Insertion AUC", "faithfulness", "higher", (0, 1)),
     "lif_mif": MetricEntry("faithfulness.lif_mif", "LIF − MIF", "faithfulness", "higher", (-1, 1)),
     "road": MetricEntry("road.road", "ROAD", "faithfulness", "lower", (0, 1)),
     "confidence_drop": MetricEntry(
@@ -42,8 +65,14 @@ METRICS = {
     "faithfulness_correlation": MetricEntry(
         "faithfulness.faithfulness_correlation", "Faithfulness Correlation", "faithfulness", "higher", (-1, 1)
     ),
+    # Rounding moves pixels between its groups.
     "faithfulness_estimate": MetricEntry(
-        "faithfulness.faithfulness_estimate", "Faithfulness Estimate", "faithfulness", "higher", (-1, 1)
+        "faithfulness.faithfulness_estimate",
+        "Faithfulness Estimate",
+        "faithfulness",
+        "higher",
+        (-1, 1),
+        unsteady=True,
     ),
     "shapley_agreement": MetricEntry(
         "agreement.shapley_agreement", "Shapley agreement", "faithfulness", "higher", (-1, 1)
