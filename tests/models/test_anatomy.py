@@ -6,7 +6,7 @@ from helpers import random_images, small_vit
 from torch import nn
 
 import xaibook as xb
-from xaibook.models.anatomy import cam_readout, class_token_vit, recording_attention
+from xaibook.models.anatomy import class_token_vit, find_target_layer, recording_attention
 
 
 @pytest.mark.parametrize(
@@ -30,22 +30,22 @@ from xaibook.models.anatomy import cam_readout, class_token_vit, recording_atten
 def test_each_family_has_a_cam_layer_that_the_gradient_reaches(name, layer, side):
     model = xb.load_model(name, pretrained=False)
     images = random_images(1, side=256 if name.endswith("256") else 224)
-    readout, outputs = cam_readout(model, images), []
-    with readout.module.register_forward_hook(lambda _, __, output: outputs.append(output)):
+    target_layer, outputs = find_target_layer(model, images), []
+    with target_layer.module.register_forward_hook(lambda _, __, output: outputs.append(output)):
         (gradient,) = torch.autograd.grad(model(images)[0, 0], outputs)
-    assert readout.name == layer
-    assert readout.as_grid(gradient).shape[2:] == (side, side)
-    assert readout.as_grid(gradient).any()
+    assert target_layer.name == layer
+    assert target_layer.as_grid(gradient).shape[2:] == (side, side)
+    assert target_layer.as_grid(gradient).any()
     assert xb.explain(model, images, "grad_cam").shape == (1, *images.shape[2:])
 
 
 def test_other_libraries_and_wrappers():
     assert (
-        cam_readout(xb.load_model(torchvision.models.resnet18().eval()), random_images(1, 64)).name
+        find_target_layer(xb.load_model(torchvision.models.resnet18().eval()), random_images(1, 64)).name
         == "layer4"
     )
     wrapped = xb.load_model(nn.Sequential(nn.Identity(), small_vit()))
-    assert cam_readout(wrapped, random_images()).name == "1.blocks.2.norm1"
+    assert find_target_layer(wrapped, random_images()).name == "1.blocks.2.norm1"
 
 
 def test_an_undeclared_layout_is_asked_for():

@@ -11,7 +11,7 @@ _BLOCK_BYTES = (2**28, 2**25)
 
 
 def keep_freed_memory() -> bool:
-    """Make glibc reuse large blocks, in this process and in those that it starts from now on.
+    """Make glibc reuse large blocks, in this process and in those that it starts later.
 
     This cannot be undone, so call it only in a process that the package owns, and before any thread starts.
 

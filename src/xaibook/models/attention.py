@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from xaibook.errors import NotApplicable
-from xaibook.models.anatomy import class_token_vit, token_grid
+from xaibook.models.anatomy import class_token_vit, token_grid, unfuse_attention
 from xaibook.models.model import Model
 
 
@@ -28,7 +27,7 @@ class Heads:
 
 
 def plain_vit(model: Model) -> Any:
-    """The ViT inside `model`, if it classifies by its class token and has nothing but the textbook block."""
+    """Return the ViT inside `model`, if it classifies by its class token and has only textbook blocks."""
     vit = class_token_vit(model)
     textbook = all(
         type(block) is Block
@@ -46,43 +45,44 @@ def plain_vit(model: Model) -> Any:
 
 
 def split_heads(tokens: Tensor, heads: int) -> Tensor:
-    """(N, tokens, heads x d) as (N, heads, tokens, d)."""
+    """Reshape (N, tokens, heads x d) to (N, heads, tokens, d)."""
     return tokens.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
 def read_heads(model: Model, images: Tensor, score: Callable[[Tensor], Tensor], detach: bool) -> list[Heads]:
-    """Each block's heads, from one forward pass and one backward pass of `score(logits)`.
+    """Record each block's heads in one forward pass and one backward pass of `score(logits)`.
 
     With `detach`, no gradient passes through an attention to the blocks before it.
     """
     swin = [module for module in model.modules() if isinstance(module, SwinTransformerBlock)]
-    taps: list[_Tap] = [_WindowTap(block) for block in swin]
+    block_hooks: list[_AttentionHooks] = [_SwinHooks(block) for block in swin]
     if not swin:
         vit = plain_vit(model)
-        taps = [_ClassTap(block, vit, images) for block in vit.blocks]
+        block_hooks = [_ViTHooks(block, vit, images) for block in vit.blocks]
     with ExitStack() as undo:
-        for tap in taps:
-            tap.attach(undo, detach)
+        for hooks in block_hooks:
+            hooks.register(undo, detach)
         logits = model(images)
-    gradients = torch.autograd.grad(score(logits), [tap.output for tap in taps])
-    return [tap.heads(gradient) for tap, gradient in zip(taps, gradients, strict=True)]
+    gradients = torch.autograd.grad(score(logits), [hooks.output for hooks in block_hooks])
+    return [hooks.heads(gradient) for hooks, gradient in zip(block_hooks, gradients, strict=True)]
 
 
-class _Tap(ABC):
-    """What one block's attention computes on the way forward."""
+class _AttentionHooks(ABC):
+    """Forward hooks that record what one block's attention computes."""
 
     scores: Tensor
     values: Tensor
     output: Tensor  # the heads side by side, before the projection
 
     def __init__(self, block: Any) -> None:
-        self.block, self.attention = block, block.attn
+        self.block = block
+        self.attention = block.attn
 
-    def attach(self, undo: ExitStack, detach: bool) -> None:
+    def register(self, undo: ExitStack, detach: bool) -> None:
         if detach:
             undo.enter_context(self.attention.qkv.register_forward_pre_hook(lambda _, x: x[0].detach()))
-        undo.enter_context(self.attention.qkv.register_forward_hook(self._keep_values))
-        undo.enter_context(self.attention.proj.register_forward_pre_hook(self._keep_output))
+        undo.enter_context(self.attention.qkv.register_forward_hook(self._record_values))
+        undo.enter_context(self.attention.proj.register_forward_pre_hook(self._record_output))
 
     def heads(self, gradient: Tensor) -> Heads:
         by_query = split_heads(gradient[:, : self.scores.shape[2]], self.attention.num_heads)
@@ -92,47 +92,48 @@ class _Tap(ABC):
     @abstractmethod
     def as_grid(self, keys: Tensor) -> Tensor: ...
 
-    def _keep_values(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
+    def _record_values(self, module: nn.Module, inputs: object, output: Tensor) -> None:
         self.values = split_heads(output.detach().chunk(3, 2)[2], self.attention.num_heads).clone()
 
-    def _keep_output(self, module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    def _record_output(self, module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         # The weights are frozen, so the graph must start here.
         self.output = inputs[0] if inputs[0].requires_grad else inputs[0].detach().requires_grad_()
         return self.output
 
 
-class _ClassTap(_Tap):
+class _ViTHooks(_AttentionHooks):
     def __init__(self, block: Any, vit: Any, images: Tensor) -> None:
         super().__init__(block)
-        self.prefix, self.grid = vit.num_prefix_tokens, token_grid(vit, images)
+        self.prefix = vit.num_prefix_tokens
+        self.grid = token_grid(vit, images)
 
     def as_grid(self, keys: Tensor) -> Tensor:
         return keys[:, self.prefix :].unflatten(1, self.grid)
 
-    def _keep_values(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        super()._keep_values(module, inputs, output)
+    def _record_values(self, module: nn.Module, inputs: object, output: Tensor) -> None:
+        super()._record_values(module, inputs, output)
         # One row of scores is cheap to compute again, and the pass keeps its fused kernel.
         queries, keys, _ = (split_heads(x, self.attention.num_heads) for x in output.detach().chunk(3, 2))
         query = self.attention.q_norm(queries[:, :, :1]) * self.attention.scale
         self.scores = query @ self.attention.k_norm(keys).mT
 
 
-class _WindowTap(_Tap):
-    def attach(self, undo: ExitStack, detach: bool) -> None:
-        super().attach(undo, detach)
-        undo.callback(partial(setattr, self.attention, "fused_attn", self.attention.fused_attn))
-        self.attention.fused_attn = False
-        undo.enter_context(self.block.register_forward_pre_hook(self._keep_size))
-        undo.enter_context(self.attention.softmax.register_forward_pre_hook(self._keep_scores))
+class _SwinHooks(_AttentionHooks):
+    def register(self, undo: ExitStack, detach: bool) -> None:
+        super().register(undo, detach)
+        unfuse_attention(self.attention, undo)
+        undo.enter_context(self.block.register_forward_pre_hook(self._record_size))
+        undo.enter_context(self.attention.softmax.register_forward_pre_hook(self._record_scores))
 
     def as_grid(self, keys: Tensor) -> Tensor:
-        window, (rows, columns) = self.block.window_size, self.size
+        window = self.block.window_size
+        rows, columns = self.size
         padded = rows + -rows % window[0], columns + -columns % window[1]
         merged = window_reverse(keys.view(-1, *window, 1), window, *padded)[:, :rows, :columns, 0]
         return merged.roll(self.block.shift_size, (1, 2))
 
-    def _keep_size(self, module: nn.Module, inputs: tuple[Tensor]) -> None:
+    def _record_size(self, module: nn.Module, inputs: tuple[Tensor]) -> None:
         self.size = inputs[0].shape[1:3]
 
-    def _keep_scores(self, module: nn.Module, inputs: tuple[Tensor]) -> None:
+    def _record_scores(self, module: nn.Module, inputs: tuple[Tensor]) -> None:
         self.scores = inputs[0].detach()

@@ -21,7 +21,7 @@ _HARMLESS += [np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DTy
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """A safetensors file or a state dict, also under "state_dict" or "model", or saved by DataParallel."""
+    """Read safetensors or a state dict, also under "state_dict" or "model", or saved by DataParallel."""
     if not path.is_file():
         raise InputError(f"There is no checkpoint at {path}. Check the path.")
     try:
@@ -29,7 +29,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             state: Any = load_file(path)
         else:
             allowed = torch.serialization.get_safe_globals()  # the caller's must stay so afterwards
-            with torch.serialization.safe_globals([each for each in _HARMLESS if each not in allowed]):
+            with torch.serialization.safe_globals([kind for kind in _HARMLESS if kind not in allowed]):
                 state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
@@ -47,8 +47,9 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def unwrapped(state: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
-    """`state` less a prefix such as "model." or "_orig_mod.", which the module that held `network` added."""
-    first = next(iter(wanted := network.state_dict()), "")
+    """Strip a key prefix such as "model." or "_orig_mod.", which a module around `network` added."""
+    wanted = network.state_dict()
+    first = next(iter(wanted), "")
     prefixes = [key.removesuffix(first) for key in state if key == first or key.endswith(f".{first}")]
     for prefix in sorted(prefixes, key=len):
         inner = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
@@ -68,7 +69,7 @@ def apply_weights(network: nn.Module, state: dict[str, Tensor], path: Path) -> N
 
 
 def read_timm_config(path: Path) -> tuple[str, Path, dict[str, Any]]:
-    """The architecture, weights file and arguments of a checkpoint saved with timm's config.json."""
+    """Read the architecture, weights file and arguments of a checkpoint saved with timm's config.json."""
     if not path.exists():
         raise InputError(f"There is no checkpoint at {path}. Check the path.")
     weights = path / "model.safetensors" if path.is_dir() else path

@@ -16,6 +16,7 @@ from xaibook.settings import checked
 
 T = TypeVar("T")
 BATCH_SIZES = {"cpu": 4, "mps": 16, "cuda": 64}
+_OUT_OF_MEMORY = "out of memory|can't allocate memory"
 _CUDA_ADVICE = (
     "If it has an NVIDIA GPU, install a build of torch for its driver from "
     "https://pytorch.org/get-started/locally/. Otherwise use auto or cpu."
@@ -64,16 +65,17 @@ def ieee_fp32() -> Iterator[None]:
 
 
 def hardware(device: torch.device) -> str:
+    """Name the processor, for a record of where a result was computed."""
     if device.type != "cpu":
         return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     threads = torch.get_num_threads()
-    return f"{named[1] if named else platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
+    return f"{named[1] if named else platform.machine()} CPU, {threads} thread{'s' if threads > 1 else ''}"
 
 
 def fast_in_bf16(device: torch.device) -> bool:
-    """A processor that only emulates it is several times slower than in fp32."""
+    """Tell whether bf16 is native. A processor that only emulates it is several times slower."""
     if device.type == "cpu":
         return bool(torch.cpu._is_avx512_bf16_supported())
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -92,19 +94,17 @@ class BatchLimit:
     size: int
 
     def lowered_by(self, error: Exception) -> bool:
-        """Whether `error` is a lack of memory that a smaller batch might mend."""
+        """Halve the limit if `error` is a lack of memory, and tell whether it was halved."""
         # The allocators of the CPU and of MPS raise a plain RuntimeError.
-        said = isinstance(error, RuntimeError) and re.search(
-            "out of memory|can't allocate memory", str(error)
-        )
-        if self.size == 1 or not (said or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+        reported = isinstance(error, RuntimeError) and re.search(_OUT_OF_MEMORY, str(error))
+        if self.size == 1 or not (reported or isinstance(error, torch.OutOfMemoryError | MemoryError)):
             return False
         self.size //= 2
         warnings.warn(f"Out of memory: going on with batch_size={self.size}.", stacklevel=2)
         return True
 
     def attempt(self, compute: Callable[[], T]) -> T:
-        """`compute()`, which reads `size`, tried again until it fits."""
+        """Call `compute`, which reads `size`, again and again until it fits in memory."""
         while True:
             try:
                 return compute()

@@ -1,5 +1,6 @@
 """DINOv2-S (Oquab et al., 2024), moved from transformers' names into timm's class."""
 
+from itertools import product
 from typing import Any
 
 import timm
@@ -25,7 +26,7 @@ _BLOCK = {
 
 
 def load_dino(side: int, *, pretrained: bool = True) -> Model:
-    """For images of `side` pixels. It has no classifier: `network.forward_features` gives its tokens."""
+    """Load it for images of `side` pixels. It has no classifier: use `network.forward_features`."""
     if side % PATCH:
         raise InputError(f"DINOv2 takes images whose side is a multiple of {PATCH}, not {side}.")
     network: Any = timm.create_model("vit_small_patch14_dinov2", img_size=side)
@@ -46,9 +47,6 @@ def _renamed(theirs: dict[str, Tensor], grid: int) -> dict[str, Tensor]:
     for kind in ("weight", "bias"):
         ours[f"patch_embed.proj.{kind}"] = theirs[f"embeddings.patch_embeddings.projection.{kind}"]
         ours[f"norm.{kind}"] = theirs[f"layernorm.{kind}"]
-    for index in range(12):
-        for scale in (1, 2):
-            ours[f"blocks.{index}.ls{scale}.gamma"] = theirs[
-                f"encoder.layer.{index}.layer_scale{scale}.lambda1"
-            ]
+    for index, scale in product(range(12), (1, 2)):
+        ours[f"blocks.{index}.ls{scale}.gamma"] = theirs[f"encoder.layer.{index}.layer_scale{scale}.lambda1"]
     return ours | block_weights(theirs, "encoder.layer", _BLOCK)

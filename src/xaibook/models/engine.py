@@ -26,8 +26,8 @@ class Engine:
     """One model in three forms, any of which may be the same object."""
 
     original: Model  # for code that looks inside it, such as a plug-in or a CAM at a layer of the caller's
-    precise: Model  # tuned, for what measures small changes of a logit
-    fast: Model  # tuned, in the precision that the caller chose
+    precise: Model  # fused, for what measures small changes of a logit
+    fast: Model  # fused, in the precision that the caller chose
     classes: int = 0  # until a pass has shown how many there are
     randomised: dict[int, "Engine"] = field(default_factory=dict)  # by seed, made when first asked for
 
@@ -36,47 +36,42 @@ class Engine:
         return replace(self, precise=_view(self.precise, None), fast=_view(self.fast, None))
 
 
-def make_engine(model: Model, image: Tensor, precision: Precision = "fp32", *, tune: bool = True) -> Engine:
+def make_engine(model: Model, image: Tensor, precision: Precision = "fp32", *, fuse: bool = True) -> Engine:
     """Prepare a model for many passes.
 
     Args:
         model: Call inside `frozen_eval`.
         image: Only its shape counts, so no sample decides for another.
         precision: That of the engine's `fast` form.
-        tune: False spares the time to tune, which a few passes would not repay.
+        fuse: False spares the time to make a fused copy, which a few passes would not repay.
 
     Returns:
         The model in its three forms.
     """
-    precise = fast = fused(model, image) if tune else model
+    precise = fast = fused(model, image) if fuse else model
     if precision == "bf16":
         fast = _view(precise, None)
         fast.autocast = torch.bfloat16
-        if tune and (kernels := FastKernels(fast)).weights:
+        if fuse and (kernels := FastKernels(fast)).weights:
             # Even where oneDNN does not win, these hold the weights in bf16, and spare each pass the cast.
             wins = any(onednn_wins(kind, torch.bfloat16) for kind in get_args(Kind))
-            fast = _rerouted(fast, _probe(fast, image)) if wins else _view(fast, kernels)
+            fast = _on_fast_kernels(fast, _probe(fast, image)) if wins else _view(fast, kernels)
     return Engine(model, precise, fast)
 
 
 def fused(model: Model, image: Tensor) -> Model:
-    """Make a faster copy of a model, and check its logits.
+    """Make a faster copy of a frozen model, for images shaped like `image`.
 
-    Args:
-        model: Call inside `frozen_eval`. It is left as it is.
-        image: Only its shape counts.
-
-    Returns:
-        The copy, or `model` itself if it has nothing to gain, or if its logits would change.
+    It returns `model` itself, which is never changed, if there is nothing to gain or its logits would move.
     """
     if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
         folded = _folded(model, _probe(model, image))
         if folded is not None:
             return folded
     linear = any(weight.source.ndim == 2 for weight in FastKernels(model).weights.values())
-    return (
-        _rerouted(model, _probe(model, image)) if linear and onednn_wins("linear", torch.float32) else model
-    )
+    if linear and onednn_wins("linear", torch.float32):
+        return _on_fast_kernels(model, _probe(model, image))
+    return model
 
 
 def _probe(model: Model, image: Tensor) -> Tensor:
@@ -84,7 +79,7 @@ def _probe(model: Model, image: Tensor) -> Tensor:
 
 
 def _view(model: Model, kernels: FastKernels | None) -> Model:
-    """The same network and weights, on other kernels."""
+    """Return the same network and weights, on other kernels."""
     view = copy.copy(model)
     view.kernels = kernels
     return view
@@ -92,22 +87,23 @@ def _view(model: Model, kernels: FastKernels | None) -> Model:
 
 @torch.no_grad()
 def _folded(model: Model, probe: Tensor) -> Model | None:
+    """Copy `model` with its batch norms folded into their convolutions. None if that changes its logits."""
     try:
-        twin = copy.deepcopy(model)
-        expected, pairs = _trace(twin, probe)
+        folded = copy.deepcopy(model)
+        expected, pairs = _trace(folded, probe)
         for convolution, name in pairs:
-            _fold(twin, convolution, name)
-        twin.to(memory_format=torch.channels_last).eval()
-        twin.channels_last = True
-        rerouted = _rerouted(twin, probe, expected)
-        return rerouted if rerouted is not twin or _agree(twin(probe), expected, AGREEMENT) else None
+            _fuse_conv_bn(folded, convolution, name)
+        folded.to(memory_format=torch.channels_last).eval()
+        folded.channels_last = True
+        faster = _on_fast_kernels(folded, probe, expected)
+        return faster if faster is not folded or _agree(folded(probe), expected, AGREEMENT) else None
     except Exception:  # any network may object to being copied or to the layout; it then runs as it is
         return None
 
 
 @torch.no_grad()
-def _rerouted(model: Model, probe: Tensor, expected: Tensor | None = None) -> Model:
-    """A view of `model` on the fastest kernels if that pays and gives the `expected` logits; else `model`."""
+def _on_fast_kernels(model: Model, probe: Tensor, expected: Tensor | None = None) -> Model:
+    """Put `model` on the fastest kernels, if that saves time and gives the `expected` logits."""
     kernels = FastKernels(model)
     if not kernels.weights:
         return model
@@ -127,17 +123,17 @@ def _agree(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 def _trace(model: Model, probe: Tensor) -> tuple[Tensor, list[tuple[Any, str]]]:
-    """The logits, and each convolution with the name of the batch norm that takes its output untouched."""
+    """Return the logits, and each convolution with the batch norm that takes its output untouched."""
     calls: Counter[nn.Module] = Counter()
-    last: list[Any] = [None, None, None]
+    last: list[Any] = [None, None, None]  # the latest convolution, its output, and that tensor's version
     pairs = []
     names = {module: name for name, module in model.named_modules()}
 
-    def after_convolution(module: nn.Module, inputs: Any, output: Tensor) -> None:
+    def after_convolution(module: nn.Module, inputs: object, output: Tensor) -> None:
         calls[module] += 1
         last[:] = module, output, output._version
 
-    def before_norm(module: nn.Module, inputs: Any) -> None:
+    def before_norm(module: nn.Module, inputs: tuple[Tensor]) -> None:
         calls[module] += 1
         if inputs[0] is last[1] and inputs[0]._version == last[2]:
             pairs.append((last[0], module))
@@ -154,16 +150,11 @@ def _trace(model: Model, probe: Tensor) -> tuple[Tensor, list[tuple[Any, str]]]:
     return logits, [(first, names[norm]) for first, norm in pairs if calls[first] == calls[norm] == 1]
 
 
-def _fold(model: Model, convolution: Any, name: str) -> None:
+def _fuse_conv_bn(model: Model, convolution: Any, name: str) -> None:
     norm: Any = model.get_submodule(name)
+    statistics = norm.running_mean, norm.running_var, norm.eps
     convolution.weight, convolution.bias = fuse_conv_bn_weights(
-        convolution.weight,
-        convolution.bias,
-        norm.running_mean,
-        norm.running_var,
-        norm.eps,
-        norm.weight,
-        norm.bias,
+        convolution.weight, convolution.bias, *statistics, norm.weight, norm.bias
     )
     convolution.requires_grad_(False)
     model.set_submodule(name, nn.Sequential(norm.act) if isinstance(norm, BatchNormAct2d) else nn.Identity())

@@ -48,10 +48,11 @@ def _renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def block_weights(theirs: dict[str, Tensor], prefix: str, names: dict[str, str]) -> dict[str, Tensor]:
-    """The twelve blocks of a ViT from transformers, by timm's names."""
+    """Rename the weights of a ViT's twelve blocks from transformers' names to timm's."""
     ours: dict[str, Tensor] = {}
     for index, kind in product(range(12), ("weight", "bias")):
-        block, layer = f"blocks.{index}", f"{prefix}.{index}"
+        block = f"blocks.{index}"
+        layer = f"{prefix}.{index}"
         ours |= {f"{block}.{new}.{kind}": theirs[f"{layer}.{old}.{kind}"] for new, old in names.items()}
         ours[f"{block}.attn.qkv.{kind}"] = torch.cat(
             [theirs[f"{layer}.attention.attention.{part}.{kind}"] for part in ("query", "key", "value")]

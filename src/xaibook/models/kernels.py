@@ -87,10 +87,11 @@ class FastKernels(TorchFunctionMode):
         if function is not functional.linear and function is not functional.conv2d:
             return function(*args, **kwargs or {})
         given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
-        inputs, bias = given.pop("input"), given.pop("bias", None)
+        inputs = given.pop("input")
+        bias = given.pop("bias", None)
         weight = self.weights.get(id(given.pop("weight")))
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
-        if weight is None or not weight.frozen(bias) or not _ours(inputs, dtype):
+        if weight is None or not weight.frozen(bias) or not _may_reroute(inputs, dtype):
             return function(*args, **kwargs or {})
         geometry = () if function is functional.linear else _geometry(inputs, weight.source, **given)
         layer = None if geometry is None else weight.layer(inputs, dtype, geometry)
@@ -118,7 +119,9 @@ class _Weight:
         if self.source.dtype == torch.float32 and not (learning and torch.is_grad_enabled()):
             stamp = self.source._version, self.source.data_ptr()
         if stamp != self._stamp:
-            self.casts, self.layers, self._stamp = {}, {}, stamp
+            self.casts = {}
+            self.layers = {}
+            self._stamp = stamp
         return stamp is not None
 
     def cast(self, dtype: torch.dtype) -> Tensor:
@@ -128,11 +131,13 @@ class _Weight:
         return self.casts[dtype]
 
     def layer(self, inputs: Tensor, dtype: torch.dtype, geometry: tuple[int, ...]) -> PackedLayer | None:
-        """The packed layer, if oneDNN is the faster for this input."""
-        shape, stride = self.source.shape, geometry[0] if geometry else 1
+        """Return the packed layer, if oneDNN is the faster for this input."""
+        shape = self.source.shape
+        stride = geometry[0] if geometry else 1
         if inputs.ndim < 2 or inputs.shape[1 if geometry else -1] != shape[1]:
             return None
-        multiplications, kind = inputs.numel() // shape[1] // stride**2 * shape.numel(), _kind(self.source)
+        multiplications = inputs.numel() // shape[1] // stride**2 * shape.numel()
+        kind = _kind(self.source)
         if multiplications < MIN_MULTIPLICATIONS or not onednn_wins(kind, dtype):
             return None
         self.saved += multiplications * (1 - 1 / _gain(kind, dtype, torch.get_num_threads()))
@@ -142,8 +147,8 @@ class _Weight:
         return self.layers[dtype, geometry]
 
 
-def _ours(inputs: Tensor, dtype: torch.dtype) -> bool:
-    """Whether the call may be rerouted. Relevance rules and counts of memory must see the usual operation."""
+def _may_reroute(inputs: Tensor, dtype: torch.dtype) -> bool:
+    """Tell whether oneDNN may take the call. Relevance rules and memory counts must see the usual one."""
     watched = has_torch_function((inputs,)) or _get_current_dispatch_mode() is not None
     fits = inputs.dtype == torch.float32 or (inputs.dtype == dtype and torch.is_autocast_enabled("cpu"))
     return not watched and fits and inputs.is_cpu and inputs.layout == torch.strided and not inputs.is_nested
@@ -152,7 +157,7 @@ def _ours(inputs: Tensor, dtype: torch.dtype) -> bool:
 def _geometry(
     inputs: Tensor, weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> tuple[int, int] | None:
-    """The stride and the padding, if `PackedConvolution` can stand in and would keep the layout."""
+    """Return the stride and the padding, if `PackedConvolution` can stand in and would keep the layout."""
     stride, padding, dilation = (
         set(value) if isinstance(value, list | tuple) else {value} for value in (stride, padding, dilation)
     )
@@ -163,15 +168,10 @@ def _geometry(
 
 
 def onednn_wins(kind: Kind, dtype: torch.dtype) -> bool:
-    """Tell whether oneDNN, with packed weights, beats torch's usual kernel here.
+    """Tell whether oneDNN, with packed weights, beats torch's usual kernel on such layers here.
 
-    Args:
-        kind: Which layers: "linear", or "pointwise" (1 x 1) or "spatial" convolutions.
-        dtype: Their precision.
-
-    Returns:
-        The result of a short trial, made once in a process for each number of threads. False if the operators
-        are missing or disagree with torch's, or if `XAIBOOK_KERNELS` is "plain".
+    A short trial decides, once in a process for each number of threads. It loses if its operators are missing
+    or disagree with torch's, or if `XAIBOOK_KERNELS` is "plain".
     """
     if os.environ.get("XAIBOOK_KERNELS") == "plain" or not torch.backends.mkldnn.enabled:
         return False
@@ -180,10 +180,11 @@ def onednn_wins(kind: Kind, dtype: torch.dtype) -> bool:
 
 @cache
 def _gain(kind: Kind, dtype: torch.dtype, threads: int) -> float:
-    """Torch's time over oneDNN's, for a product and its input gradient. 0 if oneDNN is of no use."""
+    """Time torch over oneDNN, for a product and its input gradient. It is 0 if oneDNN is of no use."""
     weight_shape, (batch, *input_shape), _ = _TRIALS[kind]
     draw = partial(torch.rand, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
-    weight, inputs = draw(weight_shape) - 0.5, draw(batch * min(threads, 8), *input_shape)
+    weight = draw(weight_shape) - 0.5
+    inputs = draw(batch * min(threads, 8), *input_shape)
 
     def both(forward: Callable[..., Tensor], backward: Callable[..., Tensor]) -> Tensor:
         return backward(forward(inputs), inputs.shape)
@@ -197,21 +198,23 @@ def _gain(kind: Kind, dtype: torch.dtype, threads: int) -> float:
             layer = PackedConvolution(weight, inputs.shape, 1, weight.shape[-1] // 2)
         packed = partial(both, layer.forward, layer.backward)
         plain = partial(both, layer.plain_forward, layer.plain_backward)
-        found, expected = packed().float(), plain().float()
+        actual = packed().float()
+        expected = plain().float()
     except (AttributeError, RuntimeError, TypeError):  # no such operator, or none for this precision
         return 0.0
-    if not (found - expected).norm() <= max(1e-4, 2 * torch.finfo(dtype).eps) * expected.norm():
+    if not (actual - expected).norm() <= max(1e-4, 2 * torch.finfo(dtype).eps) * expected.norm():
         return 0.0
     # In turns, so that a slow spell of the machine falls on both.
-    plain_times, packed_times = zip(
-        *[(_seconds(plain), _seconds(packed)) for _ in range(_REPEATS)], strict=True
-    )
+    times = [(_seconds(plain), _seconds(packed)) for _ in range(_REPEATS)]
+    plain_times, packed_times = zip(*times, strict=True)
     return min(plain_times) / min(packed_times)
 
 
 def _seconds(work: Callable[[], Any]) -> float:
-    """This thread's time, which other programs do not add to, or the wall's if that clock is too coarse."""
-    own, wall = time.thread_time(), time.perf_counter()
+    """Time `work` by this thread's clock, which other programs do not add to, unless it is too coarse."""
+    thread_start = time.thread_time()
+    wall_start = time.perf_counter()
     work()
-    own, wall = time.thread_time() - own, time.perf_counter() - wall
-    return min(own or wall, wall)
+    thread = time.thread_time() - thread_start
+    wall = time.perf_counter() - wall_start
+    return min(thread or wall, wall)

@@ -27,7 +27,7 @@ def load_model(
     weights: str | os.PathLike[str] | None = None,
     device: str = "cpu",
 ) -> Model:
-    """A classifier that takes images in [0, 1] and returns logits.
+    """Load a classifier by name or from a checkpoint, or wrap a module.
 
     Args:
         model: A timm name or "google/vit-base-patch16-224", which gets its normalisation put inside it;
@@ -36,13 +36,17 @@ def load_model(
         weights: A safetensors file or state dict for a named model. It may have another number of classes
             or of channels, and a ViT another image size.
         device: Where a named model goes: "auto", "cpu", "cuda" or "mps". A module stays where it is.
+
+    Returns:
+        A module that takes (N, C, H, W) images in [0, 1] and returns logits. Its `network` is the classifier.
     """
     if isinstance(model, nn.Module):
         if weights is not None:
             raise InputError("A module is taken as it is. Load the weights into it first, or give a name.")
         return model if isinstance(model, Model) else Model(model)
     check_name(model)
-    name, options = str(model), dict[str, Any]()
+    name = str(model)
+    options: dict[str, Any] = {}
     if _is_checkpoint(name):
         name, weights, options = checkpoints.read_timm_config(Path(name).expanduser())
         check_name(name)
@@ -57,10 +61,10 @@ def load_model(
         network = _create(name, pretrained=False)
         name = f"{name} (random weights)"
     config: Any = network.pretrained_cfg
-    mean, std, channels = config["mean"], config["std"], config["input_size"][0]
-    if len(mean) not in (1, channels):  # the colours' statistics do not fit other channels
-        mean, std = ([sum(each) / len(each)] for each in (mean, std))
-    return Model(network, name, mean, std).eval().to(place)
+    statistics = [config["mean"], config["std"]]
+    if len(config["mean"]) not in (1, config["input_size"][0]):  # those of colours do not fit other channels
+        statistics = [[sum(values) / len(values)] for values in statistics]
+    return Model(network, name, *statistics).eval().to(place)
 
 
 def check_name(model: object) -> None:
@@ -90,6 +94,7 @@ def _create(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
 
 @contextmanager
 def downloading(name: str) -> Iterator[None]:
+    """Turn any failure inside into WeightsUnavailable."""
     try:
         yield
     except Exception as error:  # the hub, its HTTP client and timm each have their own
@@ -106,14 +111,16 @@ def _weight_of(state: dict[str, torch.Tensor], layer: str | tuple[str, ...] | No
 def _from_checkpoint(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
     state = checkpoints.read_weights(path)
     network: Any = _create(name, pretrained=False, **options)
-    state, config = checkpoints.unwrapped(state, network), network.pretrained_cfg
-    (channels, side, _), own = config["input_size"], network.state_dict()
+    state = checkpoints.unwrapped(state, network)
+    config = network.pretrained_cfg
+    channels, side, _ = config["input_size"]
     first, head = (_weight_of(state, config.get(part)) for part in ("first_conv", "classifier"))
     changes: dict[str, Any] = {}
     if first is not None and first.shape[1] != channels:
         channels = changes["in_chans"] = first.shape[1]
     positions = state.get("pos_embed")
-    if positions is not None and "pos_embed" in own and positions.shape[1] != own["pos_embed"].shape[1]:
+    expected = network.state_dict().get("pos_embed")
+    if positions is not None and expected is not None and positions.shape[1] != expected.shape[1]:
         # The root is rounded down, which leaves out the class token and its like.
         side = changes["img_size"] = math.isqrt(positions.shape[1]) * network.patch_embed.patch_size[0]
     if changes:

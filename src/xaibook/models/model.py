@@ -46,18 +46,18 @@ class Model(nn.Module):
             output = self.read_logits(self.network, inputs) if self.read_logits else self.network(inputs)
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim != 2:
-            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
-            raise InputError(f"The model must return logits as (N, classes), not {found}. Wrap it to do so.")
+            got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
+            raise InputError(f"The model must return logits as (N, classes), not {got}. Wrap it to do so.")
         return logits.float() if self.autocast else logits
 
     def normalised(self, images: Tensor) -> Tensor:
-        """Always a new tensor, so a network that works in place cannot alter the caller's images."""
+        """Normalise into a new tensor, so that a network working in place cannot alter the images."""
         return (images - self.mean.to(images)) / self.std.to(images)
 
     def place(self, images: Tensor) -> Tensor:
-        """A copy of `images` on the network's device and in its precision."""
+        """Copy `images` to the network's device and precision."""
         tensors = chain(self.network.parameters(), self.network.buffers())
-        like = next((each for each in tensors if each.is_floating_point()), images)
+        like = next((tensor for tensor in tensors if tensor.is_floating_point()), images)
         with torch.inference_mode(False):
             return images.detach().to(like, copy=True)
 
@@ -66,7 +66,7 @@ class Model(nn.Module):
         return self.place(torch.zeros(1)).device
 
     def fingerprint(self) -> str:
-        """A hash of the structure, the weights and the normalisation."""
+        """Hash the structure, the weights and the normalisation."""
         # A function's repr holds its address, which differs between runs.
         structure = [line.split(" at 0x")[0] for line in repr(self.network).splitlines()]
         return fingerprint(structure, self.mean, self.std, *chain(*self.network.state_dict().items()))

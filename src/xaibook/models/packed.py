@@ -23,7 +23,7 @@ class PackedLayer(ABC):
     weight: Tensor
 
     def __call__(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
-        """The layer's output. Gradients reach `inputs` only."""
+        """Compute the layer's output. Gradients reach `inputs` only."""
         return _Frozen.apply(inputs, self, bias) if inputs.requires_grad else self.forward(inputs, bias)
 
     @abstractmethod
@@ -42,7 +42,8 @@ class PackedLayer(ABC):
 class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, layer: PackedLayer, bias: Tensor | None) -> Tensor:
-        context.layer, context.input_shape = layer, inputs.shape
+        context.layer = layer
+        context.input_shape = inputs.shape
         # Autograd forbids an in-place activation on a view that was made here.
         return layer.forward(inputs, bias).detach()
 
@@ -63,9 +64,8 @@ class PackedLinear(PackedLayer):
         return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), self._packed, bias, *_NO_ACTIVATION)
 
     def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(
-            gradient.contiguous(), self._transposed, None, *_NO_ACTIVATION
-        )
+        gradient = gradient.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(gradient, self._transposed, None, *_NO_ACTIVATION)
 
     def plain_forward(self, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, self.weight)
@@ -85,7 +85,9 @@ class PackedConvolution(PackedLayer):
     """A square convolution with no groups or dilation, on inputs that are laid out channels last."""
 
     def __init__(self, weight: Tensor, input_shape: torch.Size, stride: int = 1, padding: int = 0) -> None:
-        self.weight, self.stride, self.padding = weight, stride, padding
+        self.weight = weight
+        self.stride = stride
+        self.padding = padding
         shape = [max(input_shape[0], USUAL_BATCH), *input_shape[1:]]
         self._geometry = [padding] * 2, [stride] * 2, [1, 1], 1
         self._packed = torch.ops.mkldnn._reorder_convolution_weight(
@@ -99,7 +101,7 @@ class PackedConvolution(PackedLayer):
         )
 
     def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
-        """The gradient is a convolution too, by the flipped kernel."""
+        """Compute the input gradient as a convolution by the flipped kernel."""
         side = self.weight.shape[-1]
         if self.stride == 1 and self.padding < side:
             return self._reversed(gradient, side - 1 - self.padding)
@@ -125,8 +127,9 @@ class PackedConvolution(PackedLayer):
 
     def _reversed(self, gradient: Tensor, padding: int) -> Tensor:
         if self._reverse is None:
-            weight, short = self.weight, -self.weight.shape[-1] % self.stride
+            weight = self.weight
             if self.stride > 1:
+                short = -weight.shape[-1] % self.stride
                 weight = functional.pixel_unshuffle(functional.pad(weight, (0, short, 0, short)), self.stride)
             self._reverse = PackedConvolution(weight.flip(2, 3).transpose(0, 1), gradient.shape, 1, padding)
             self._reverse.weight = weight[:0]  # only the packed form is needed
