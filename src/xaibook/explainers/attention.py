@@ -13,11 +13,12 @@ from xaibook.models.attention import Heads, plain_vit, read_heads
 
 
 def rollout(batch: Batch, *, blocks: int | None = None, pool: int | None = None) -> Tensor:
-    r"""The class token's row of :math:`B_L \cdots B_1`, with :math:`B_l = (\bar A_l + I) / 2` and
-    :math:`\bar A_l` block l's attention averaged over heads (Abnar and Zuidema, 2020).
+    r"""Return the class token's row of :math:`B_L \cdots B_1`, with :math:`B_l = (\bar A_l + I) / 2` and
+    :math:`\bar A_l` block l's attention averaged over heads (Abnar and Zuidema, 2020). It ignores the target.
 
-    It ignores the target. `blocks` keeps only that many of the last blocks; with 1, the map is half the last
-    block's attention from the class token.
+    Args:
+        blocks: Keep only this many of the last blocks. With 1, the map is half the last block's attention.
+        pool: Average the map down to this many cells a side before it is resized.
     """
     vit = class_token_vit(batch.model)
     _check_blocks(blocks, len(vit.blocks))
@@ -39,28 +40,31 @@ def bicam(
     detach: bool = True,
     signed: bool = True,
 ) -> Tensor:
-    r""":math:`m_j = \sum_{l, h} \mathrm{softmax}(Z / T)_{0j}\ \partial f / \partial A_{0j}`, where head h of
-    block l has the scores Z and the attention A, and token 0 is the class token (Su and Luo, 2026).
+    r"""Return :math:`m_j = \sum_{l, h} \mathrm{softmax}(Z / T)_{0j}\ \partial f / \partial A_{0j}`, where
+    head h of block l has the scores Z and the attention A, and token 0 is the class token (Su and Luo, 2026).
 
-    The sum runs over the last `blocks` blocks: by default two thirds of them. With `detach`, as in the
-    authors' code, no gradient passes through an attention to earlier blocks. Without `signed`, each head's
-    gradient passes a ReLU, as in AG-CAM. A Swin has no class token, so as our own extension the sum there
-    runs over every query of j's window.
+    A Swin has no class token, so as our own extension the sum there runs over every query of j's window.
+
+    Args:
+        temperature: T, above 0.
+        blocks: How many of the last blocks are summed; by default, two thirds of them.
+        detach: Pass no gradient through an attention to earlier blocks, as in the authors' code.
+        signed: False puts each head's gradient through a ReLU, as in AG-CAM.
     """
     if not temperature:
         raise InputError("bicam's temperature must be above 0. The paper's is 2.")
-    every = _heads(batch, detach)
-    _check_blocks(blocks, len(every))
+    all_blocks = _heads(batch, detach)
+    _check_blocks(blocks, len(all_blocks))
     grids = []
-    for heads in every[-(blocks or round(2 * len(every) / 3)) :]:
+    for heads in all_blocks[-(blocks or round(2 * len(all_blocks) / 3)) :]:
         gradients = heads.gradients if signed else heads.gradients.relu()
         grids.append(heads.as_grid(((heads.scores / temperature).softmax(-1) * gradients).sum((1, 2))))
-    return batch.upsampled(torch.stack([_spread(grid, grids[0]) for grid in grids]).sum(0))
+    return batch.upsampled(torch.stack([_resized(grid, grids[0]) for grid in grids]).sum(0))
 
 
 def ag_cam(batch: Batch) -> Tensor:
-    r""":math:`m_j = \sum_{l, h} \mathrm{sigmoid}(Z_{0j})\ \mathrm{ReLU}(\partial f / \partial A_{0j})` over
-    all blocks, with BiCAM's notation and its detach (Leem and Seo, 2024).
+    r"""Return :math:`m_j = \sum_{l, h} \mathrm{sigmoid}(Z_{0j})\ \mathrm{ReLU}(\partial f / \partial A_{0j})`
+    over all blocks, with BiCAM's notation and its detach (Leem and Seo, 2024).
     """
     plain_vit(batch.model)
     grids = [
@@ -71,12 +75,12 @@ def ag_cam(batch: Batch) -> Tensor:
 
 
 def _heads(batch: Batch, detach: bool) -> list[Heads]:
-    score = partial(batch.explained, model=batch.model)
+    score = partial(batch.target_logit_sum, model=batch.model)
     return batch.shared(("heads", detach), lambda: read_heads(batch.model, batch.images, score, detach))
 
 
-def _spread(grid: Tensor, finest: Tensor) -> Tensor:
-    """A later stage's coarser grid at the finest one's size, with the same sum."""
+def _resized(grid: Tensor, finest: Tensor) -> Tensor:
+    """Resize a later stage's coarser grid to the finest one's size, keeping its sum."""
     resized = interpolate(grid[:, None], finest.shape[1:], mode="bilinear")[:, 0]
     return resized * (grid.numel() / finest.numel())
 

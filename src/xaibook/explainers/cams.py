@@ -1,7 +1,5 @@
 """Class activation maps. One pass gives a layer's features A and gradients; grad-cam's classes weigh them."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from pytorch_grad_cam import GradCAM, GradCAMPlusPlus
@@ -10,7 +8,7 @@ from torch import Tensor, nn
 
 from xaibook.errors import InputError
 from xaibook.explainers.batch import Batch
-from xaibook.models.anatomy import Layout, Readout, cam_readout
+from xaibook.models.anatomy import Layout, TargetLayer, find_target_layer
 from xaibook.models.model import Model
 
 
@@ -21,8 +19,13 @@ def grad_cam(
     layout: Layout | None = None,
     pool: int | None = None,
 ) -> Tensor:
-    r""":math:`\mathrm{ReLU} \sum_c w_c A^c`, with :math:`w_c` the mean of :math:`\partial f / \partial A^c`
-    over positions (Selvaraju et al., 2017).
+    r"""Return :math:`\mathrm{ReLU} \sum_c w_c A^c`, with :math:`w_c` the mean of
+    :math:`\partial f / \partial A^c` over positions (Selvaraju et al., 2017).
+
+    Args:
+        layer: The target layer, whose output is A, by name or as a module; by default, as tabled below.
+        layout: How that output is laid out, where it cannot be inferred: "NCHW", "NHWC" or "tokens".
+        pool: Average the map down to this many cells a side before it is resized.
     """
     return weighted_cam(GradCAM, batch, layer=layer, layout=layout, pool=pool)
 
@@ -30,8 +33,12 @@ def grad_cam(
 def grad_cam_pp(
     batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None
 ) -> Tensor:
-    r"""Grad-CAM with :math:`w_c = \sum_i \mathrm{ReLU}(g_i)\, g_i^2 / (2 g_i^2 + g_i^3 \sum_j A^c_j)`, where
-    :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018). It always runs in fp32.
+    r"""Return Grad-CAM with :math:`w_c = \sum_i \mathrm{ReLU}(g_i)\, g_i^2 / (2 g_i^2 + g_i^3 \sum_j A^c_j)`,
+    where :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018). It always runs in fp32.
+
+    Args:
+        layer: As in `grad_cam`.
+        layout: As in `grad_cam`.
     """
     return weighted_cam(GradCAMPlusPlus, batch, layer=layer, layout=layout)
 
@@ -44,46 +51,46 @@ def weighted_cam(
     layout: Layout | None = None,
     pool: int | None = None,
 ) -> Tensor:
-    """The map of any of grad-cam's classes, with its ReLU and without that library's rescaling."""
-    # Tuning keeps the output of the usual layer, but not of every other, and some variants rerun the model.
+    """Compute the map of any of grad-cam's classes, with its ReLU but not that library's rescaling."""
+    # Fusing keeps the output of the usual layer, but not of every other, and some variants rerun the model.
     # Grad-CAM++ divides by sums that can be near zero, so it keeps full precision.
-    tuned = {GradCAM: batch.model, GradCAMPlusPlus: batch.engine.precise} if layer is None else {}
-    model = tuned.get(variant, batch.engine.original)
-    readout = batch.shared(
-        ("readout", model, layer, layout), lambda: cam_readout(model, batch.images, layer, layout)
+    fused = {GradCAM: batch.model, GradCAMPlusPlus: batch.engine.precise} if layer is None else {}
+    model = fused.get(variant, batch.engine.original)
+    target_layer = batch.shared(
+        ("target layer", model, layer, layout), lambda: find_target_layer(model, batch.images, layer, layout)
     )
     features, gradients = batch.shared(
-        (readout, model), lambda: _features_and_gradients(batch, model, readout)
+        (target_layer, model), lambda: _features_and_gradients(batch, model, target_layer)
     )
-    cam = variant(model, [readout.module], reshape_transform=readout.as_grid)
+    cam = variant(model, [target_layer.module], reshape_transform=target_layer.as_grid)
     cam.activations_and_grads.release()  # its own hooks, which the shared pass makes needless
     grids = []
     for index, target in enumerate(batch.targets):
         one = slice(index, index + 1)
-        inputs = batch.images[one], readout.module, [ClassifierOutputTarget(target)]
+        inputs = batch.images[one], target_layer.module, [ClassifierOutputTarget(target)]
         grids.append(cam.get_cam_image(*inputs, features[one].copy(), gradients[one].copy(), False))
     return batch.upsampled(torch.from_numpy(np.concatenate(grids)).relu(), pool)
 
 
-def _features_and_gradients(batch: Batch, model: Model, readout: Readout) -> tuple[np.ndarray, np.ndarray]:
+def _features_and_gradients(batch: Batch, model: Model, layer: TargetLayer) -> tuple[np.ndarray, np.ndarray]:
     outputs: list[Tensor] = []
 
-    def start_graph(module: nn.Module, inputs: Any, output: Any) -> Tensor:
+    def start_graph(module: nn.Module, inputs: object, output: object) -> Tensor:
         if not isinstance(output, Tensor):
-            raise InputError(f"Layer {readout.name!r} returns a {type(output).__name__}. Choose another.")
+            raise InputError(f"Layer {layer.name!r} returns a {type(output).__name__}. Choose another.")
         # The graph starts here, so the backward pass stops here. The copy survives an in-place activation.
         outputs.append(output.detach().requires_grad_())
         return outputs[-1].clone()
 
-    with readout.module.register_forward_hook(start_graph):
+    with layer.module.register_forward_hook(start_graph):
         logits = model(batch.images)
-    score = batch.explained(logits, model)
+    score = batch.target_logit_sum(logits, model)
     reached = outputs and score.requires_grad
     gradient = torch.autograd.grad(score, outputs[-1], allow_unused=True)[0] if reached else None
-    if gradient is None or (gradient.any() and not readout.as_grid(gradient).any()):
+    if gradient is None or (gradient.any() and not layer.as_grid(gradient).any()):
         raise InputError(
-            f"No gradient reaches the image positions of layer {readout.name!r}: they are cut off from the "
-            f"output. Use layer={cam_readout(model, batch.images).name!r}."
+            f"No gradient reaches the image positions of layer {layer.name!r}: they are cut off from the "
+            f"output. Use layer={find_target_layer(model, batch.images).name!r}."
         )
-    features, gradients = (readout.as_grid(each.detach()) for each in (outputs[-1], gradient))
+    features, gradients = (layer.as_grid(tensor.detach()) for tensor in (outputs[-1], gradient))
     return features.float().cpu().numpy(), gradients.float().cpu().numpy()

@@ -29,6 +29,7 @@ class MethodEntry:
     costly: bool = False  # needs many model passes for one map
     version: int = 1  # raise it whenever the map or a default changes: it is part of every stored key
     unsteady: bool = False  # rounding moves its maps, so `verify` compares its means and not its rows
+    fp32_in_version: bool = False  # it ignores bf16, and says so to keep clear of rows cached in bf16
 
     @property
     def defaults(self) -> Mapping[str, Any]:
@@ -45,7 +46,7 @@ METHODS = {
     "vargrad": MethodEntry("gradients.vargrad", "VarGrad", "gradient", costly=True),
     "gradient_shap": MethodEntry("paths.gradient_shap", "GradientSHAP", "gradient", costly=True),
     "grad_cam": MethodEntry("cams.grad_cam", "Grad-CAM", "CAM"),
-    "grad_cam_pp": MethodEntry("cams.grad_cam_pp", "Grad-CAM++", "CAM"),
+    "grad_cam_pp": MethodEntry("cams.grad_cam_pp", "Grad-CAM++", "CAM", fp32_in_version=True),
     "occlusion": MethodEntry("perturbation.occlusion", "Occlusion", "perturbation", costly=True),
     "rise": MethodEntry("perturbation.rise", "RISE", "perturbation", costly=True),
     "lime": MethodEntry("perturbation.lime", "LIME", "perturbation", costly=True),

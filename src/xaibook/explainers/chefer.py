@@ -13,11 +13,11 @@ from xaibook.explainers.batch import Batch
 from xaibook.models.anatomy import recording_attention, token_grid
 from xaibook.models.attention import plain_vit, split_heads
 
-Seen = dict[nn.Module, tuple[Tensor, Tensor]]  # each layer's input and output
+Activations = dict[nn.Module, tuple[Tensor, Tensor]]  # each layer's input and output
 
 
 def chefer_lrp(batch: Batch) -> Tensor:
-    r"""The class token's row of :math:`C_L \cdots C_1`, with
+    r"""Return the class token's row of :math:`C_L \cdots C_1`, with
     :math:`C_l = I + \mathrm{mean}_h\, \mathrm{ReLU}(\partial f / \partial A \odot R_A)` and :math:`R_A` the
     relevance of block l's attention (Chefer, Gur and Wolf, 2021).
 
@@ -26,46 +26,49 @@ def chefer_lrp(batch: Batch) -> Tensor:
     it on unchanged.
     """
     model = batch.engine.original  # the rules divide by activations, so they need full precision
-    vit, seen = _checked(plain_vit(model)), Seen()
+    vit = _checked(plain_vit(model))
+    activations: Activations = {}
 
-    def keep(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        seen[module] = inputs[0].detach(), output.detach()
+    def record(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        activations[module] = inputs[0].detach(), output.detach()
 
     with recording_attention(vit) as matrices, ExitStack() as hooks:
         for module in [vit.head, *(layer for block in vit.blocks for layer in _layers(block))]:
-            hooks.enter_context(module.register_forward_hook(keep))
+            hooks.enter_context(module.register_forward_hook(record))
         logits = model(batch.images.detach().requires_grad_())
-    gradients = torch.autograd.grad(batch.explained(logits, model), matrices)
+    gradients = torch.autograd.grad(batch.target_logit_sum(logits, model), matrices)
 
-    chosen = one_hot(torch.tensor(batch.targets), logits.shape[1]).to(logits)
-    relevance = torch.zeros_like(seen[vit.blocks[-1].norm1][0])
-    relevance[:, 0] = through_linear(vit.head, seen[vit.head][0], chosen)
+    one_hot_targets = one_hot(torch.tensor(batch.targets), logits.shape[1]).to(logits)
+    relevance = torch.zeros_like(activations[vit.blocks[-1].norm1][0])
+    relevance[:, 0] = through_linear(vit.head, activations[vit.head][0], one_hot_targets)
     row = torch.zeros_like(relevance[..., :1]).mT
     row[..., 0] = 1
     for block, attention, gradient in reversed(list(zip(vit.blocks, matrices, gradients, strict=True))):
-        relevance, of_attention = through_block(block, seen, attention.detach(), relevance)
+        relevance, of_attention = through_block(block, activations, attention.detach(), relevance)
         row = row + row @ (gradient * of_attention).relu().mean(1)
     return batch.upsampled(row[:, 0, vit.num_prefix_tokens :].unflatten(1, token_grid(vit, batch.images)))
 
 
-def through_block(block: Any, seen: Seen, attention: Tensor, relevance: Tensor) -> tuple[Tensor, Tensor]:
-    """The relevance of the block's input, and of its attention matrices."""
-    skip, branch = through_sum(seen[block.norm2][0], seen[block.ls2][1], relevance)
+def through_block(
+    block: Any, activations: Activations, attention: Tensor, relevance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Propagate relevance to the block's input, and to its attention matrices."""
+    skip, branch = through_sum(activations[block.norm2][0], activations[block.ls2][1], relevance)
     for layer in (block.mlp.fc2, block.mlp.fc1):
-        branch = through_linear(layer, seen[layer][0], branch)
-    skip, branch = through_sum(seen[block.norm1][0], seen[block.ls1][1], skip + branch)
+        branch = through_linear(layer, activations[layer][0], branch)
+    skip, branch = through_sum(activations[block.norm1][0], activations[block.ls1][1], skip + branch)
 
     attn = block.attn
-    queries, keys, values = (split_heads(x, attn.num_heads) for x in seen[attn.qkv][1].chunk(3, 2))
-    branch = split_heads(through_linear(attn.proj, seen[attn.proj][0], branch), attn.num_heads)
+    queries, keys, values = (split_heads(x, attn.num_heads) for x in activations[attn.qkv][1].chunk(3, 2))
+    branch = split_heads(through_linear(attn.proj, activations[attn.proj][0], branch), attn.num_heads)
     of_attention, of_values = through_product(attention, values, branch)
     of_queries, of_keys = through_product(attn.q_norm(queries), attn.k_norm(keys).mT, of_attention)
-    branch = torch.cat([each.transpose(1, 2).flatten(2) for each in (of_queries, of_keys.mT, of_values)], 2)
-    return skip + through_linear(attn.qkv, seen[attn.qkv][0], branch), of_attention
+    branch = torch.cat([part.transpose(1, 2).flatten(2) for part in (of_queries, of_keys.mT, of_values)], 2)
+    return skip + through_linear(attn.qkv, activations[attn.qkv][0], branch), of_attention
 
 
 def through_linear(layer: nn.Linear, x: Tensor, relevance: Tensor) -> Tensor:
-    """A contribution is positive where the input and the weight have one sign. The bias gets nothing."""
+    """Share relevance among the contributions whose input and weight have one sign. The bias gets none."""
     pairs = [(x.clamp(min=0), layer.weight.clamp(min=0)), (x.clamp(max=0), layer.weight.clamp(max=0))]
     shares = _divided(relevance, sum(part @ weight.T for part, weight in pairs))
     return sum(part * (shares @ weight) for part, weight in pairs)  # type: ignore[return-value]
@@ -77,15 +80,15 @@ def through_product(left: Tensor, right: Tensor, relevance: Tensor) -> tuple[Ten
 
 
 def through_sum(first: Tensor, second: Tensor, relevance: Tensor) -> tuple[Tensor, Tensor]:
-    """The terms' totals may have opposite signs and grow without bound, so each is scaled to its share."""
+    """Split relevance between two terms, rescaled: totals of opposite signs could grow without bound."""
     parts = torch.stack([first, second]) * _divided(relevance, first + second)
     totals = parts.sum((2, 3), keepdim=True)
     parts = parts * _divided(totals.sign() * relevance.sum((1, 2), keepdim=True), totals.abs().sum(0))
     return parts[0], parts[1]
 
 
-def _divided(above: Tensor, below: Any) -> Tensor:
-    return torch.where(below == 0, 0, above / below)
+def _divided(numerator: Tensor, denominator: Any) -> Tensor:
+    return torch.where(denominator == 0, 0, numerator / denominator)
 
 
 def _layers(block: Any) -> list[nn.Module]:

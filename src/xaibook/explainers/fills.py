@@ -13,14 +13,13 @@ Fill = Literal["black", "mean", "min", "blur", "blur_3px", "passed"]
 
 
 def filled(model: Model, images: Tensor, fill: Fill) -> Tensor:
-    """`images` with every pixel removed.
+    """Return `images` with every pixel removed.
 
     black is 0; mean is 0 after normalising; min is each image's least value after normalising (Quantus's
-    "black"); blur is a Gaussian blur with an sd of 1/20 of the shorter side. For wafer maps, blur_3px is
-    SciPy's Gaussian filter with an sd of 3 pixels, and passed turns a three-state map's failed dies into
-    passed ones.
+    "black"); blur is a Gaussian blur with an sd of 1/20 of the shorter side; blur_3px is SciPy's, with an sd
+    of 3 pixels; and passed turns a three-state wafer map's failed dies into passed ones.
     """
-    mean, std = model.mean.to(images), model.std.to(images)
+    mean = model.mean.to(images)
     if fill == "blur":
         sd = min(images.shape[-2:]) / 20
         return gaussian_blur(images, [2 * int(3 * sd) + 1] * 2, [sd, sd])
@@ -29,6 +28,7 @@ def filled(model: Model, images: Tensor, fill: Fill) -> Tensor:
     if fill == "passed":
         return images.clamp(max=0.5)
     if fill == "min":
+        std = model.std.to(images)
         least = ((images - mean) / std).amin((1, 2, 3), keepdim=True)
         return (least * std + mean).expand_as(images).clone()
     return mean.expand_as(images).clone() if fill == "mean" else torch.zeros_like(images)

@@ -10,13 +10,13 @@ from xaibook.explainers.fills import Fill, filled
 def _gradients(batch: Batch) -> Tensor:
     def compute() -> Tensor:
         images = batch.images.detach().requires_grad_()
-        return torch.autograd.grad(batch.explained(batch.model(images), batch.model), images)[0]
+        return torch.autograd.grad(batch.target_logit_sum(batch.model(images), batch.model), images)[0]
 
     return batch.shared("gradients", compute)
 
 
 def _noisy_gradients(batch: Batch, samples: int, noise: float) -> Tensor:
-    """Over noisy copies of each image: the gradient's mean, mean magnitude and variance, as (N, 3, H, W)."""
+    """Compute the gradient's mean, mean magnitude and variance over noisy copies, as (N, 3, H, W)."""
 
     def moments(image: Tensor, target: int) -> Tensor:
         # Drawn on the CPU, so that the device does not change the draws.
@@ -24,39 +24,45 @@ def _noisy_gradients(batch: Batch, samples: int, noise: float) -> Tensor:
         copies = image + draws * noise * batch.model.std.to(image)
         parts = [part.requires_grad_() for part in copies.split(batch.batch_size)]
         gradients = torch.cat(
-            [torch.autograd.grad(batch.model(each)[:, target].sum(), each)[0] for each in parts]
+            [torch.autograd.grad(batch.model(part)[:, target].sum(), part)[0] for part in parts]
         )
         mean = gradients.mean(0)
         per_colour = [mean, gradients.abs().mean(0), (gradients - mean).square().mean(0)]
         return torch.stack(per_colour).sum(1)[None]
 
-    return batch.shared(("noisy gradients", samples, noise), lambda: batch.each("noise", moments))
+    return batch.shared(("noisy gradients", samples, noise), lambda: batch.per_image("noise", moments))
 
 
 def saliency(batch: Batch) -> Tensor:
-    r""":math:`\sum_k |\partial f / \partial x_k|` (Simonyan et al., 2014)."""
+    r"""Return :math:`\sum_k |\partial f / \partial x_k|` (Simonyan et al., 2014)."""
     return _gradients(batch).abs().sum(1)
 
 
 def input_x_gradient(batch: Batch, *, baseline: Fill = "black") -> Tensor:
-    r""":math:`\sum_k (x_k - b_k)\, \partial f / \partial x_k` (Shrikumar et al., 2016).
+    r"""Return :math:`\sum_k (x_k - b_k)\, \partial f / \partial x_k` (Shrikumar et al., 2016).
 
-    The baseline b is 0. With "mean" the input is the normalised image, as in code that normalises first.
+    Args:
+        baseline: The fill b. With "mean" the input is the normalised image, as in code that normalises first.
     """
     return ((batch.images - filled(batch.model, batch.images, baseline)) * _gradients(batch)).sum(1)
 
 
 def smoothgrad(batch: Batch, *, samples: int = 20, noise: float = 1.0, absolute: bool = False) -> Tensor:
-    r""":math:`\sum_k \mathrm{E}_\epsilon\, \partial_k f(x + \epsilon)` (Smilkov et al., 2017).
+    r"""Return :math:`\sum_k \mathrm{E}_\epsilon\, \partial_k f(x + \epsilon)` (Smilkov et al., 2017).
 
-    The noise is Gaussian, with sd `noise` after normalising. `absolute` averages the gradients' magnitudes.
+    Args:
+        samples: How many noisy copies are drawn.
+        noise: The Gaussian noise's sd, after normalising.
+        absolute: Average the gradients' magnitudes.
     """
     return _noisy_gradients(batch, samples, noise)[:, 1 if absolute else 0]
 
 
 def vargrad(batch: Batch, *, samples: int = 20, noise: float = 1.0) -> Tensor:
-    r""":math:`\sum_k \mathrm{Var}_\epsilon\, \partial_k f(x + \epsilon)` (Adebayo et al., 2018).
+    r"""Return :math:`\sum_k \mathrm{Var}_\epsilon\, \partial_k f(x + \epsilon)` (Adebayo et al., 2018).
 
-    It uses SmoothGrad's draws.
+    Args:
+        samples: As in `smoothgrad`, whose draws it shares.
+        noise: As in `smoothgrad`.
     """
     return _noisy_gradients(batch, samples, noise)[:, 2]

@@ -9,10 +9,12 @@ from xaibook.explainers.fills import Fill, filled
 
 
 def integrated_gradients(batch: Batch, *, steps: int = 50, baseline: Fill = "mean") -> Tensor:
-    r""":math:`\sum_k (x_k - b_k) \int_0^1 \partial_k f(b + \alpha (x - b))\, d\alpha`
+    r"""Return :math:`\sum_k (x_k - b_k) \int_0^1 \partial_k f(b + \alpha (x - b))\, d\alpha`
     (Sundararajan et al., 2017).
 
-    The integral is a Gauss-Legendre sum of `steps` points.
+    Args:
+        steps: The points of the Gauss-Legendre sum that approximates the integral.
+        baseline: The fill b.
     """
 
     def attribute(image: Tensor, target: int) -> Tensor:
@@ -21,19 +23,24 @@ def integrated_gradients(batch: Batch, *, steps: int = 50, baseline: Fill = "mea
             image, start, target, n_steps=steps, internal_batch_size=batch.batch_size
         )
 
-    return batch.each("integrated_gradients", attribute).sum(1)
+    return batch.per_image("integrated_gradients", attribute).sum(1)
 
 
 def gradient_shap(batch: Batch, *, samples: int = 20, baseline: Fill = "mean") -> Tensor:
-    r""":math:`\sum_k (x_k - b_k)\, \mathrm{E}_{\alpha \sim U(0, 1)}\, \partial_k f(b + \alpha (x - b))`
-    (Lundberg and Lee, 2017; Erion et al., 2021).
+    r"""Return :math:`\sum_k (x_k - b_k)\, \mathrm{E}_{\alpha \sim U(0, 1)}\,
+    \partial_k f(b + \alpha (x - b))` (Lundberg and Lee, 2017; Erion et al., 2021).
+
+    Args:
+        samples: How many points of the path are drawn.
+        baseline: The fill b.
     """
 
     def attribute(image: Tensor, target: int) -> Tensor:
-        start, shap = filled(batch.model, image, baseline), GradientShap(batch.model)
+        start = filled(batch.model, image, baseline)
+        shap = GradientShap(batch.model)
         # Captum has no batch limit here. Successive calls continue one stream of draws.
         counts = [len(part) for part in torch.arange(samples).split(batch.batch_size)]
         parts = [shap.attribute(image, start, n_samples=count, target=target) * count for count in counts]
         return torch.stack(parts).sum(0) / samples
 
-    return batch.each("gradient_shap", attribute).sum(1)
+    return batch.per_image("gradient_shap", attribute).sum(1)

@@ -17,10 +17,9 @@ Variant = Literal["attn", "cp"]
 
 _WEIGHTED = {"linear", "conv1d", "conv2d"}
 _NORMS = {"layer_norm", "group_norm", "rms_norm"}
-_GATES = {"sigmoid", "hardsigmoid", "softmax"}
-_ACTIVATIONS = {"gelu", "silu", "hardswish", "relu6", "hardtanh", "mish", "elu", "tanh"} | _GATES - {
-    "softmax"
-}
+_SIGMOIDS = {"sigmoid", "hardsigmoid"}
+_GATES = _SIGMOIDS | {"softmax"}
+_ACTIVATIONS = _SIGMOIDS | {"gelu", "silu", "hardswish", "relu6", "hardtanh", "mish", "elu", "tanh"}
 _MATRIX_PRODUCTS = {"matmul", "bmm", "mm"}
 # Linear, or linear piece by piece through 0, so that the ordinary gradient is the rule. Softmax keeps it too.
 _UNCHANGED = {
@@ -34,19 +33,22 @@ _UNCHANGED = {
 
 
 def attn_lrp(batch: Batch, *, gamma: float = 0.25, variant: Variant = "attn") -> Tensor:
-    r""":math:`\sum_k \hat x_k\, \tilde\partial f / \tilde\partial \hat x_k`: the normalised image times a
-    gradient that follows relevance rules (Achtibat et al., 2024).
+    r"""Return :math:`\sum_k \hat x_k\, \tilde\partial f / \tilde\partial \hat x_k`: the normalised image
+    times a gradient that follows relevance rules (Achtibat et al., 2024).
 
     An activation passes :math:`f(x)/x`. A norm's deviation and any divisor are constants. Each factor of a
-    product of two activations gets half. A weighted layer counts :math:`1 + \gamma` times the contributions
-    that have its output's sign. `variant="cp"` is CP-LRP (Ali et al., 2022), in which attention weights and
-    gates are constants. Biases and batch norms' shifts keep the relevance that they earn.
+    product of two activations gets half. Biases and batch norms' shifts keep the relevance that they earn.
+
+    Args:
+        gamma: A weighted layer counts :math:`1 + \gamma` times the contributions that have its output's sign.
+        variant: "cp" is CP-LRP (Ali et al., 2022), in which attention weights and gates are constants.
     """
     # The gamma rule would read a folded batch norm as part of the weights.
-    model, images = batch.engine.original, batch.images.detach().requires_grad_()
+    model = batch.engine.original
+    images = batch.images.detach().requires_grad_()
     with RelevanceRules(gamma, variant):
         logits = model(images)
-    (gradients,) = torch.autograd.grad(batch.explained(logits, model), images)
+    (gradients,) = torch.autograd.grad(batch.target_logit_sum(logits, model), images)
     return ((batch.images - model.mean.to(images)) * gradients).sum(1)
 
 
@@ -57,13 +59,15 @@ class RelevanceRules(TorchFunctionMode):
 
     def __init__(self, gamma: float = 0.25, variant: Variant = "attn") -> None:
         super().__init__()
-        self.gamma, self.conservative = gamma, variant == "cp"
+        self.gamma = gamma
+        self.conservative = variant == "cp"
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
+        kwargs = kwargs or {}
+        name = func.__name__
         in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
         name = name if name.endswith("__") else name.removesuffix("_")
-        if not torch.is_grad_enabled() or not any(map(_active, [*args, *kwargs.values()])):
+        if not torch.is_grad_enabled() or not any(map(_needs_grad, [*args, *kwargs.values()])):
             return func(*args, **kwargs)
         if not in_place or name in _UNCHANGED:
             return self._apply(name, func, args, kwargs)
@@ -78,7 +82,7 @@ class RelevanceRules(TorchFunctionMode):
             shares = (0, 0, 1) if self.conservative else (0.25, 0.25, 0.5)
             given = [*args, *(kwargs.pop(key) for key in ("query", "key", "value") if key in kwargs)]
             return func(*map(_scaled, given, shares), *given[3:], **kwargs)
-        if name == "div" and _active(args[1]):
+        if name == "div" and _needs_grad(args[1]):
             return func(args[0], args[1].detach(), **kwargs)
         output = func(*args, **kwargs)
         if name in _GATES and self.conservative:
@@ -87,20 +91,21 @@ class RelevanceRules(TorchFunctionMode):
             return rerouted(output, args[0] * constant_ratio(output, args[0]))
         if name in _NORMS:
             return rerouted(output, _linear_norm(name, *args, **kwargs))
-        if name in _WEIGHTED and not any(map(_active, [*args[1:], *kwargs.values()])):
-            return self._favouring(output, func(*map(_magnitude, args), **_magnitudes(kwargs)))
+        if name in _WEIGHTED and not any(map(_needs_grad, [*args[1:], *kwargs.values()])):
+            options = {key: _magnitude(value) for key, value in kwargs.items()}
+            return self._gamma_rule(output, func(*map(_magnitude, args), **options))
         if name in {"mul", "div", *_MATRIX_PRODUCTS}:
-            if not (_active(args[0]) and _active(args[1])):
+            if not (_needs_grad(args[0]) and _needs_grad(args[1])):
                 return output
             if self.conservative and name != "mul":  # attention stands on the left: A V, or Q (K^T V)
                 return func(args[0].detach(), args[1])
             return _scaled(output, 0.5)
-        if name not in _UNCHANGED and _active(output):
+        if name not in _UNCHANGED and _needs_grad(output):
             raise _no_rule(name)
         return output
 
-    def _favouring(self, output: Tensor, magnitudes: Tensor) -> Tensor:
-        """The gamma rule. Of contributions c, those with the sign s add up to (sum c + s sum |c|) / 2."""
+    def _gamma_rule(self, output: Tensor, magnitudes: Tensor) -> Tensor:
+        """Favour the contributions c that have the output's sign s. They sum to (sum c + s sum |c|) / 2."""
         favoured = output + self.gamma * (output + output.detach().sign() * magnitudes) / 2
         return rerouted(output, favoured * constant_ratio(output, favoured)) if self.gamma else output
 
@@ -109,9 +114,9 @@ def _no_rule(name: str) -> NotApplicable:
     return NotApplicable(f"AttnLRP has no rule for this network's operation {name!r}. Use another method.")
 
 
-def _active(value: Any) -> bool:
+def _needs_grad(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_active, value))
+        return any(map(_needs_grad, value))
     return isinstance(value, Tensor) and value.requires_grad
 
 
@@ -119,17 +124,13 @@ def _magnitude(value: Any) -> Any:
     return value.abs() if isinstance(value, Tensor) else value
 
 
-def _magnitudes(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: _magnitude(value) for key, value in values.items()}
-
-
-def constant_ratio(above: Tensor, below: Tensor) -> Tensor:
-    """A constant. Where `below` is 0, nothing passes."""
-    return (above.detach() / below.detach()).nan_to_num_(0, 0, 0)
+def constant_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Divide, with no gradient. Where the denominator is 0, the ratio is 0."""
+    return (numerator.detach() / denominator.detach()).nan_to_num_(0, 0, 0)
 
 
 def rerouted(value: Tensor, route: Tensor) -> Tensor:
-    """Exactly `value`, with the gradient of `route`."""
+    """Return exactly `value`, with the gradient of `route`."""
     return value.detach() + (route - route.detach())
 
 
@@ -140,7 +141,7 @@ def _scaled(value: Tensor, share: float) -> Tensor:
 def _linear_norm(
     name: str, x: Tensor, shape: Any, weight: Tensor | None = None, *rest: Any, **named: Any
 ) -> Tensor:
-    """A norm less its bias, with the deviation held constant. `shape` is a group norm's number of groups."""
+    """Apply a norm with no bias and a constant deviation. For a group norm, `shape` counts its groups."""
     eps = named.get("eps", rest[-1] if rest else None) or torch.finfo(x.dtype).eps
     grouped = x.reshape(len(x), shape, -1) if name == "group_norm" else x.flatten(-len(shape))
     centred = grouped if name == "rms_norm" else grouped - grouped.mean(-1, keepdim=True)

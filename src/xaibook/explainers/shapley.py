@@ -11,12 +11,14 @@ from xaibook.models.shapley import shapley_vit
 
 
 def vit_shapley(batch: Batch, *, permutations: int | None = None) -> Tensor:
-    r"""A trained explainer's estimate of :math:`\phi_j = \mathrm{E}\,[v(S \cup j) - v(S)]`, where S holds the
-    patches before j in a random order, and v is the target's probability under a surrogate that sees only
-    those (Covert, Kim and Lee, 2023).
+    r"""Return a trained explainer's estimate of :math:`\phi_j = \mathrm{E}\,[v(S \cup j) - v(S)]`, where S
+    holds the patches before j in a random order, and v is the target's probability under a surrogate that
+    sees only those (Covert, Kim and Lee, 2023).
 
-    The model must come from `train_shapley`. Each pixel gets its patch's value. With `permutations`, the
-    mean is sampled over that many orders instead, at one pass for each patch of each.
+    The model must come from `train_shapley`. Each pixel gets its patch's value.
+
+    Args:
+        permutations: Sample the mean over this many orders instead, at one pass for each patch of each.
     """
     model = batch.engine.original
     network = shapley_vit(model)
@@ -24,14 +26,14 @@ def vit_shapley(batch: Batch, *, permutations: int | None = None) -> Tensor:
         values = sampled_values(batch, permutations, "vit_shapley")
     else:
         with torch.no_grad():
-            found, _ = network.attributions(model.normalised(batch.images))
-        values = found[range(len(found)), :, batch.targets]
+            estimates, _ = network.attributions(model.normalised(batch.images))
+        values = estimates[range(len(estimates)), :, batch.targets]
     grids = values.unflatten(1, token_grid(network.classifier, batch.images))
     return interpolate(grids[:, None], batch.images.shape[-2:], mode="nearest")[:, 0]
 
 
 def sampled_values(batch: Batch, permutations: int, purpose: str) -> Tensor:
-    """(N, patches)."""
+    """Estimate the Shapley values by sampling permutations, as (N, patches)."""
     model = batch.engine.original
     network = shapley_vit(model)
 
@@ -44,4 +46,4 @@ def sampled_values(batch: Batch, permutations: int, purpose: str) -> Tensor:
             perturbations_per_eval=batch.batch_size,
         )
 
-    return batch.each(purpose, attribute)
+    return batch.per_image(purpose, attribute)
