@@ -9,11 +9,12 @@ from torch import Tensor
 from xaibook.errors import InputError
 from xaibook.explainers.batch import Batch
 from xaibook.metrics.balance import pnr
-from xaibook.metrics.case import Case
+from xaibook.metrics.metric import Case
 from xaibook.metrics.removal import generator
 
 Attack = Literal["pgd", "mi_fgsm", "cw", "none"]
-BUDGET, STEP = 8 / 255, 2 / 255
+EPSILON = 8 / 255  # the most that PGD and MI-FGSM may change a value
+STEP_SIZE = 2 / 255
 
 
 def under_attack(
@@ -24,13 +25,17 @@ def under_attack(
     steps: int | None = None,
     scrambled: bool = False,
 ) -> float:
-    r"""One reading of :math:`x + \delta`, where an attack chose :math:`\delta` to move the model off the
-    target: the `pnr` of the map of the class now predicted; that class's probability (`confidence`); 1 if it
-    is not the target, else 0 (`fooled`); or the root mean square of :math:`255\, \delta` (`size`).
+    r"""Return one reading of :math:`x + \delta`, where an attack chose :math:`\delta` to move the model off
+    the target.
 
-    PGD (Madry et al., 2018) and MI-FGSM (Dong et al., 2018) take 10 `steps` of 2/255, within 8/255.
-    C&W (Carlini and Wagner, 2017) takes 50 of Adam at a rate of 0.01, with c = 1, and leaves an image that it
-    fails on as it was. `scrambled` gives each value of :math:`\delta` a random sign: noise of the same size.
+    Args:
+        attack: PGD (Madry et al., 2018) and MI-FGSM (Dong et al., 2018) take steps of 2/255, within 8/255.
+            C&W (Carlini and Wagner, 2017) runs Adam at a learning rate of 0.01, with c = 1, and leaves an
+            image that it fails on as it was. "none" reads the clean image.
+        read: The `pnr` of the map of the class now predicted; that class's probability (`confidence`); 1 if
+            it is not the target, else 0 (`fooled`); or the root mean square of :math:`255\, \delta` (`size`).
+        steps: The attack's iterations; by default 10, or 50 for C&W.
+        scrambled: Give each value of :math:`\delta` a random sign, which makes noise of the same size.
     """
     sample = case.sample
 
@@ -39,7 +44,7 @@ def under_attack(
         if scrambled:
             signs = generator(sample, "scrambled").choice([-1, 1], images.shape)
             images = (sample.images + (images - sample.images) * images.new_tensor(signs)).clamp(0, 1)
-        return replace(sample, images=images, candidates=[None], _shared={})
+        return replace(sample, images=images, candidates=[None])
 
     after = sample.shared(("attacked", attack, steps, scrambled), altered)
     if read == "pnr":
@@ -52,34 +57,31 @@ def under_attack(
 
 
 def attacked(sample: Batch, attack: Attack, steps: int | None = None) -> Tensor:
-    """The batch's images, each attacked on its own and under its own seed."""
+    """Attack the batch's images, each on its own and under its own seed."""
     if attack == "none":
         return sample.images
     if sample.images.min() < 0 or sample.images.max() > 1:
         raise InputError("An attack needs images in [0, 1]. Put the normalisation inside the model.")
     import foolbox  # takes seconds
 
+    attacks = foolbox.attacks
     model = foolbox.PyTorchModel(sample.engine.precise, (0, 1), sample.images.device)
 
     def run(image: Tensor, target: int) -> Tensor:
         labels = torch.tensor([target], device=image.device)
-        if attack != "cw":
-            return _within_budget(foolbox.attacks, attack, steps or 10).run(
-                model, image, labels, epsilon=BUDGET
+        if attack == "pgd":
+            pgd = attacks.LinfPGD(abs_stepsize=STEP_SIZE, steps=steps or 10, random_start=True)
+            return pgd.run(model, image, labels, epsilon=EPSILON)
+        if attack == "mi_fgsm":
+            fgsm: Any = attacks.LinfMomentumIterativeFastGradientMethod(
+                momentum=1.0, abs_stepsize=STEP_SIZE, steps=steps or 10
             )
-        search = foolbox.attacks.L2CarliniWagnerAttack(
+            # foolbox's momentum sums the gradients' signs. Dong et al. divide each by its mean magnitude.
+            fgsm.normalize = lambda gradients, **_: gradients / gradients.abs().mean().maximum(1e-30)
+            return fgsm.run(model, image, labels, epsilon=EPSILON)
+        adversarial = attacks.L2CarliniWagnerAttack(
             binary_search_steps=1, steps=steps or 50, stepsize=0.01, initial_const=1.0, abort_early=False
-        )
-        found = search.run(model, image, labels)
-        return found if found.any() else image  # foolbox answers a failure with a black image
+        ).run(model, image, labels)
+        return adversarial if adversarial.any() else image  # foolbox answers a failure with a black image
 
-    return sample.each("attack", run).detach()
-
-
-def _within_budget(attacks: Any, attack: Attack, steps: int) -> Any:
-    if attack == "pgd":
-        return attacks.LinfPGD(abs_stepsize=STEP, steps=steps, random_start=True)
-    found = attacks.LinfMomentumIterativeFastGradientMethod(momentum=1.0, abs_stepsize=STEP, steps=steps)
-    # foolbox's momentum sums the gradients' signs. Dong et al. sum the gradients, each over its mean size.
-    found.normalize = lambda gradients, **_: gradients / gradients.abs().mean().maximum(1e-30)
-    return found
+    return sample.per_image("attack", run).detach()

@@ -2,11 +2,11 @@
 
 import torch
 
-from xaibook.metrics.case import Case
+from xaibook.metrics.metric import Case
 
 
 def sparseness(case: Case) -> float:
-    r"""The Gini index :math:`\sum_i (2i - n - 1)\, a_i \,/\, (n \sum_i a_i)` of the magnitudes
+    r"""Return the Gini index :math:`\sum_i (2i - n - 1)\, a_i \,/\, (n \sum_i a_i)` of the magnitudes
     :math:`a_1 \le \dots \le a_n` (Chalasani et al., 2020).
 
     It is 0 when all are equal, and 1 - 1/n when one pixel has everything.

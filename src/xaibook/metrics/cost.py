@@ -2,27 +2,26 @@
 
 import time
 import weakref
-from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.method import Method
-from xaibook.metrics.case import Case
+from xaibook.metrics.metric import Case
 from xaibook.models.devices import synchronise
 
 
 def seconds(case: Case) -> float:
-    r"""The wall-clock time of one map, computed on its own: with no batch mate and no shared pass."""
+    """Return the wall-clock time of one map, computed on its own: with no batch mate and no shared pass."""
     assert case.method is not None
     return timed_map(case.method, case.sample)[1]
 
 
 def timed_map(method: Method, sample: Batch) -> tuple[Tensor, float]:
-    """A sample's map and its time. They are kept, so that a map of many passes is not made twice."""
+    """Compute a sample's map and its time. Both are cached, so that a costly map is not made twice."""
 
     def measure() -> tuple[Tensor, float]:
         alone = _alone(sample)
@@ -35,18 +34,18 @@ def timed_map(method: Method, sample: Batch) -> tuple[Tensor, float]:
 
 
 def megabytes(case: Case) -> float:
-    r"""The most that the tensors made for one map take up at once, in millions of bytes, on any device.
+    """Return the peak memory of the tensors made for one map, in millions of bytes, on any device.
 
     The weights, the image and a kernel's own scratch space are not counted.
     """
     assert case.method is not None
     alone = _alone(case.sample)
-    with _Tally() as tally:
+    with _MemoryCounter() as memory:
         case.method(alone)
-    return tally.peak / 1e6
+    return memory.peak / 1e6
 
 
-class _Tally(TorchDispatchMode):
+class _MemoryCounter(TorchDispatchMode):
     """Counts each new storage from the operation that makes it until it is freed."""
 
     live = peak = 0
@@ -65,11 +64,11 @@ class _Tally(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
-def _storages(values: Any) -> dict[int, Any]:
-    found = [each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor)]
-    return {each.data_ptr(): each for each in found}
+def _storages(values: object) -> dict[int, UntypedStorage]:
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return {storage.data_ptr(): storage for storage in storages}
 
 
 def _alone(sample: Batch) -> Batch:
-    """A batch that shares no pass. Some methods cannot use the fast kernels, so none is measured on them."""
-    return replace(sample.copies(sample.images, sample.ids), engine=sample.engine.plain())
+    """Make a batch that shares no pass, on torch's usual kernels: some methods cannot use the fast ones."""
+    return sample.copies(sample.images, sample.ids, sample.engine.plain())

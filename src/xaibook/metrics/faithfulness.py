@@ -7,8 +7,8 @@ import numpy as np
 
 from xaibook.errors import InputError
 from xaibook.explainers.fills import Fill
-from xaibook.metrics.case import Case, Score, Unscored
-from xaibook.metrics.removal import Remainder, Transform, Unit, generator, outputs, units_of
+from xaibook.metrics.metric import Case, Score, Unscored
+from xaibook.metrics.removal import Remainder, Transform, Unit, generator, masked_outputs, units_of
 from xaibook.seeding import derive_seed
 
 Order = Literal["most_first", "least_first"]
@@ -24,10 +24,16 @@ def deletion(
     order: Order = "most_first",
     remainder: Remainder = "spread",
 ) -> Score:
-    r""":math:`\int_0^1 P(x \text{ less its top share } t)\, dt` (Petsiuk et al., 2018).
+    r"""Return the deletion AUC :math:`\int_0^1 P(x \text{ without its top share } t)\, dt`
+    (Petsiuk et al., 2018).
 
-    The area is a trapezoid sum over `steps` + 1 points, from the intact image to the fill alone. With
-    `remainder="leave"` every step removes the same whole number of units, and the curve stops just short.
+    Args:
+        steps: The integral is a trapezoid sum over `steps` + 1 points, from the intact image to the fill.
+        fill: What replaces a removed unit.
+        unit: What is removed at once: a pixel, one colour value, or a patch of this side.
+        transform: Whether the map is taken as it is or by magnitude.
+        order: "least_first" removes the least relevant units first, and then higher is better.
+        remainder: With "leave" every step removes the same number of units, and the curve stops just short.
     """
     return _curve(case, steps, fill, unit, transform, order, remainder, inserting=False)
 
@@ -41,20 +47,25 @@ def insertion(
     transform: Transform = "signed",
     remainder: Remainder = "spread",
 ) -> Score:
-    r""":math:`\int_0^1 P(\text{only the top share } t \text{ of } x)\, dt` (Petsiuk et al., 2018)."""
+    r"""Return the insertion AUC :math:`\int_0^1 P(\text{only the top share } t \text{ of } x)\, dt`
+    (Petsiuk et al., 2018), with the settings as in `deletion`.
+    """
     return _curve(case, steps, fill, unit, transform, "most_first", remainder, inserting=True)
 
 
 def confidence_drop(case: Case, *, share: float = 0.1, fill: Fill = "mean") -> float:
-    r""":math:`P(x) - P(x \text{ less its top share})`, as in the wafer-map audit.
+    r"""Return :math:`P(x) - P(x \text{ without its top share})`, as in the wafer-map audit.
 
-    Pixels that tie at the threshold all go, so a map with few distinct values may remove far more.
+    Args:
+        share: The share of pixels removed. Ties at the threshold all go, so a coarse map may remove far more.
+        fill: What replaces them.
     """
     if not 0 < share <= 1:
         raise InputError(f"confidence_drop's share must be above 0 and at most 1, not {share}.")
     values = case.map.numpy()[None]
     top = values >= np.quantile(values, 1 - share)
-    intact, after = outputs(case.sample, case.sample.model, fill, [np.zeros_like(top), top])[:, 1]
+    removed = [np.zeros_like(top), top]
+    intact, after = masked_outputs(case.sample, case.sample.model, fill, removed).probabilities
     return float(intact - after)
 
 
@@ -67,28 +78,36 @@ def logit_drop(
     fill: Fill = "mean",
     unit: Unit = "pixel",
 ) -> float:
-    r""":math:`f(x) - f(x \setminus S)`, with S the strongest `share` of the units whose sum has one sign.
+    r"""Return :math:`f(x) - f(x \setminus S)`, with S the strongest of the units whose sum has one sign.
 
-    If the signs mean what they say, it is above 0 for the positive part and below 0 for the negative one.
-    `at_random` gives its control: as many units, drawn from anywhere.
+    Args:
+        part: That sign. A faithful map scores above 0 for "positive", and below 0 for "negative".
+        share: The share of those units that is in S.
+        at_random: Remove as many units, drawn from anywhere, as a control.
+        fill: As in `deletion`.
+        unit: As in `deletion`.
     """
     if not 0 < share <= 1:
         raise InputError(f"logit_drop's share must be above 0 and at most 1, not {share}.")
-    units, sample, sign = units_of(case, unit, "signed"), case.sample, 1 if part == "positive" else -1
+    sample = case.sample
+    units = units_of(case, unit, "signed")
+    sign = 1 if part == "positive" else -1
     count = math.ceil(share * (sign * units.sums > 0).sum())
     if not count:
         raise Unscored("degenerate", f"the map has no {part} unit")
     order = generator(sample, "logit_drop").permutation(len(units)) if at_random else units.ranked(sample)
     removed = [units.mask(order[:0]), units.mask(order[::sign][:count])]
-    intact, after = outputs(sample, sample.engine.precise, fill, removed)[:, 0]
+    intact, after = masked_outputs(sample, sample.engine.precise, fill, removed).logits
     return float(intact - after)
 
 
 def lif_mif(
     case: Case, *, steps: int = 20, fill: Fill = "mean", unit: Unit = "pixel", transform: Transform = "signed"
 ) -> float:
-    r""":math:`\text{deletion}_\text{least first} - \text{deletion}_\text{most first}`: the area between the
-    two curves (Samek et al., 2017). A random map's expected score is 0.
+    r"""Return :math:`\text{deletion}_\text{least first} - \text{deletion}_\text{most first}`: the area
+    between the two curves (Samek et al., 2017).
+
+    The settings are as in `deletion`. A random map's expected score is 0.
     """
     least = _curve(case, steps, fill, unit, transform, "least_first", inserting=False)
     return least.value - _curve(case, steps, fill, unit, transform, "most_first", inserting=False).value
@@ -103,19 +122,25 @@ def faithfulness_correlation(
     unit: Unit = "pixel",
     transform: Transform = "signed",
 ) -> float:
-    r""":math:`\mathrm{corr}_S\big(\sum_{i \in S} m_i,\ f(x) - f(x \setminus S)\big)` over `runs` random
+    r"""Return :math:`\mathrm{corr}_S\big(\sum_{i \in S} m_i,\ f(x) - f(x \setminus S)\big)` over random
     subsets S (Bhatt et al., 2020).
 
-    A subset has `subset` units: by default 224, or a tenth of them if that is fewer.
+    Args:
+        runs: How many subsets are drawn.
+        subset: The units in each; by default 224, or a tenth of all units if that is fewer.
+        fill: As in `deletion`.
+        unit: As in `deletion`.
+        transform: As in `deletion`.
     """
-    units, sample = units_of(case, unit, transform), case.sample
+    sample = case.sample
+    units = units_of(case, unit, transform)
     size = subset or min(224, max(1, len(units) // 10))
     if size >= len(units):
         raise InputError(f"A subset of {size} leaves none of the {len(units)} units. Make it smaller.")
 
     def measure() -> tuple[np.ndarray, np.ndarray]:
         subsets = random_subsets(sample.seed, sample.ids[0], len(units), runs, size)
-        return subsets, outputs(sample, sample.engine.precise, fill, map(units.mask, subsets))[:, 0]
+        return subsets, masked_outputs(sample, sample.engine.precise, fill, map(units.mask, subsets)).logits
 
     # Neither the subsets nor the logits depend on the map, so all of a sample's maps share them.
     subsets, logits = sample.shared(("subsets", runs, size, fill, unit), measure)
@@ -125,17 +150,24 @@ def faithfulness_correlation(
 def faithfulness_estimate(
     case: Case, *, steps: int = 28, fill: Fill = "mean", unit: Unit = "pixel", transform: Transform = "signed"
 ) -> float:
-    r"""The same correlation over the `steps` groups of the map's ranking, each removed on its own
+    """Return the same correlation over groups of the map's ranking, each removed on its own
     (Alvarez-Melis and Jaakkola, 2018).
+
+    Args:
+        steps: How many groups the ranking is cut into.
+        fill: As in `deletion`.
+        unit: As in `deletion`.
+        transform: As in `deletion`.
     """
-    units, sample = units_of(case, unit, transform), case.sample
+    sample = case.sample
+    units = units_of(case, unit, transform)
     groups = np.split(units.ranked(sample), units.cuts(min(steps, len(units)))[1:-1])
-    logits = outputs(sample, sample.engine.precise, fill, map(units.mask, groups))[:, 0]
+    logits = masked_outputs(sample, sample.engine.precise, fill, map(units.mask, groups)).logits
     return _correlation(np.array([units.sums[group].sum() for group in groups]), logits)
 
 
-def random_subsets(seed: int, sample: str, units: int, runs: int, size: int) -> np.ndarray:
-    draws = np.random.default_rng(derive_seed(seed, sample, "subsets"))
+def random_subsets(seed: int, sample_id: str, units: int, runs: int, size: int) -> np.ndarray:
+    draws = np.random.default_rng(derive_seed(seed, sample_id, "subsets"))
     return np.stack([draws.choice(units, size, replace=False) for _ in range(runs)])
 
 
@@ -151,12 +183,11 @@ def _curve(
     inserting: bool,
 ) -> Score:
     units = units_of(case, unit, transform)
-    ranked, cuts = (
-        units.ranked(case.sample)[:: 1 if order == "most_first" else -1],
-        units.cuts(steps, remainder),
-    )
+    ranked = units.ranked(case.sample)[:: 1 if order == "most_first" else -1]
+    cuts = units.cuts(steps, remainder)
     removed = (units.mask(ranked[cut:] if inserting else ranked[:cut]) for cut in cuts)
-    curve, fractions = outputs(case.sample, case.sample.model, fill, removed)[:, 1], cuts / len(units)
+    curve = masked_outputs(case.sample, case.sample.model, fill, removed).probabilities
+    fractions = cuts / len(units)
     return Score(float(np.trapezoid(curve, fractions)), fractions=fractions.tolist(), curve=curve.tolist())
 
 
@@ -165,5 +196,5 @@ def _correlation(sums: np.ndarray, logits: np.ndarray) -> float:
         raise Unscored("not_applicable", "every removal gives the same logit, so there is no correlation")
     if np.ptp(sums) <= 1e-12 * np.abs(sums).max():
         raise Unscored("degenerate", "the map has the same sum over every removal")
-    # The drop is f(x) less these logits, and the constant f(x) does not change a correlation.
+    # The drop is f(x) minus these logits, and the constant f(x) does not change a correlation.
     return float(np.corrcoef(sums, -logits)[0, 1])

@@ -1,9 +1,10 @@
-"""Taking parts of an image away, and the model's answers, none of which is asked for twice."""
+"""Taking parts of an image away, and the model's outputs on what is left, none computed twice."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from xaibook.errors import InputError
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.fills import Fill, filled
-from xaibook.metrics.case import Case
+from xaibook.metrics.metric import Case
 from xaibook.models.model import Model
 from xaibook.seeding import derive_seed
 
@@ -47,12 +48,12 @@ class Units:
         return flags[self.index]
 
     def ranked(self, sample: Batch) -> np.ndarray:
-        """The units from the highest sum to the lowest, with ties in a seeded random order."""
+        """Rank the units from the highest sum to the lowest, with ties in a seeded random order."""
         shuffled = generator(sample, "ties").permutation(len(self))
         return shuffled[np.argsort(-self.sums[shuffled], kind="stable")]
 
     def cuts(self, steps: int, remainder: Remainder = "spread") -> np.ndarray:
-        """How many units have gone after 0, 1, ... `steps` steps."""
+        """Count the units that have gone after 0, 1, ... `steps` steps."""
         if remainder == "leave":
             if steps > len(self):
                 raise InputError(f"{len(self)} units cannot make {steps} equal steps. Lower `steps`.")
@@ -64,52 +65,56 @@ def units_of(case: Case, unit: Unit, transform: Transform) -> Units:
     values = transformed(case.map, transform).numpy()
     channels, height, width = case.sample.images.shape[1:]
     if unit == "value":
-        # Each colour gets the whole pixel's score, as in Quantus.
-        return Units(
-            np.arange(values.size * channels).reshape(-1, height, width), np.tile(values.ravel(), channels)
-        )
+        # Each colour gets its pixel's score, as in Quantus.
+        index = np.arange(values.size * channels).reshape(-1, height, width)
+        return Units(index, np.tile(values.ravel(), channels))
     side = 1 if unit == "pixel" else unit
-    index = (np.arange(height) // side)[:, None] * -(-width // side) + np.arange(width) // side
+    index = (np.arange(height) // side)[:, None] * math.ceil(width / side) + np.arange(width) // side
     return Units(index[None], np.bincount(index.ravel(), values.ravel()))
 
 
-def outputs(sample: Batch, model: Model, fill: Fill, removed: Iterable[np.ndarray]) -> np.ndarray:
-    """The target's (logit, probability) with each mask's values filled, as (masks, 2).
+class Outputs(NamedTuple):
+    logits: np.ndarray
+    probabilities: np.ndarray
 
-    Answers are remembered by which values really changed. So a step that fills black with black costs
+
+def masked_outputs(sample: Batch, model: Model, fill: Fill, removed: Iterable[np.ndarray]) -> Outputs:
+    """Compute the target's logit and probability with each mask's values filled.
+
+    They are cached in `sample` by which values really changed. So a step that fills black with black costs
     nothing, and nor does an input that another method's or metric's curve has already visited.
     """
     background = sample.shared(("fill", fill), lambda: filled(model, sample.images, fill))
     differs = sample.shared(("differs", fill), lambda: (background != sample.images)[0].cpu().numpy())
-    known: dict[bytes, np.ndarray] = sample.shared(("outputs", fill, model.autocast), dict)
+    cache: dict[bytes, np.ndarray] = sample.shared(("outputs", fill, model.autocast), dict)
     intact = _key(np.zeros_like(differs))
-    keys, waiting = [], dict[bytes, np.ndarray]()
+    keys = []
+    waiting: dict[bytes, np.ndarray] = {}
 
-    def ask() -> None:
+    def run_waiting() -> None:
         masks = torch.from_numpy(np.stack(list(waiting.values()))).to(sample.images.device)
         with torch.no_grad():
-            known.update(
-                zip(waiting, _read(sample, model(torch.where(masks, background, sample.images))), strict=True)
-            )
+            logits = model(torch.where(masks, background, sample.images))
+        cache.update(zip(waiting, _target_outputs(sample, logits), strict=True))
         waiting.clear()
 
     for mask in removed:
         keys.append(_key(mask & differs))
         if keys[-1] == intact:
-            known[intact] = _read(sample, sample.logits)[0]
-        elif keys[-1] not in known:
+            cache[intact] = _target_outputs(sample, sample.logits)[0]
+        elif keys[-1] not in cache:
             waiting[keys[-1]] = mask
         if len(waiting) == sample.batch_size:
-            ask()
+            run_waiting()
     if waiting:
-        ask()
-    return np.array([known[key] for key in keys])
+        run_waiting()
+    return Outputs(*np.array([cache[key] for key in keys]).T)
 
 
 def _key(changed: np.ndarray) -> bytes:
     return hashlib.sha256(np.packbits(changed).tobytes()).digest()
 
 
-def _read(sample: Batch, logits: Tensor) -> np.ndarray:
+def _target_outputs(sample: Batch, logits: Tensor) -> np.ndarray:
     logits = logits.cpu().double()
     return torch.stack([logits, logits.softmax(1)], 2)[:, sample.targets[0]].numpy().copy()

@@ -8,27 +8,26 @@ from torch import Tensor
 from torchvision.transforms.functional import affine
 
 from xaibook.explainers.batch import Batch
-from xaibook.metrics.case import Case, Unscored
+from xaibook.metrics.metric import Case, Unscored
 from xaibook.metrics.removal import Transform, generator, transformed
 
 
 def max_sensitivity(
     case: Case, *, samples: int = 3, radius: float = 0.2, transform: Transform = "signed"
 ) -> float:
-    r""":math:`\max_\epsilon \|m(x + \epsilon) - m(x)\| \,/\, \|m(x)\|` (Yeh et al., 2019).
+    r"""Return :math:`\max_\epsilon \|m(x + \epsilon) - m(x)\| \,/\, \|m(x)\|` (Yeh et al., 2019).
 
-    Each value of the noise is uniform within `radius` after normalising. A method that draws at random
-    draws anew for each copy, so its own noise counts.
+    Args:
+        samples: How many noisy copies. A method that draws at random draws anew for each, so that counts too.
+        radius: Each value of the noise is uniform within this, after normalising.
+        transform: Whether the maps are compared as they are or by magnitude.
     """
     sample = case.sample
 
     def noisy() -> Tensor:
-        noise = generator(sample, "max_sensitivity").uniform(
-            -radius, radius, (samples, *sample.images.shape[1:])
-        )
-        return sample.images + torch.from_numpy(noise).float().to(sample.images) * sample.model.std.to(
-            sample.images
-        )
+        shape = (samples, *sample.images.shape[1:])
+        noise = torch.from_numpy(generator(sample, "max_sensitivity").uniform(-radius, radius, shape))
+        return sample.images + noise.float().to(sample.images) * sample.model.std.to(sample.images)
 
     original = transformed(case.map, transform)
     others = transformed(_maps_of_copies(case, ("max_sensitivity", samples, radius), noisy), transform)
@@ -44,16 +43,22 @@ def stability(
     noise: float = 0.02,
     pixels: Literal["all", "nonzero"] = "all",
 ) -> float:
-    r""":math:`\mathrm{E}_T \cos\big(m(x), m(T x)\big)`, as in the wafer-map audit.
+    r"""Return :math:`\mathrm{E}_T \cos\big(m(x), m(T x)\big)`, as in the wafer-map audit.
 
-    T rotates by up to `rotation` degrees, shifts by up to `shift` whole pixels, adds Gaussian noise of sd
-    `noise` and clips to [0, 1]. The map is not moved back. `pixels="nonzero"` counts only the pixels where
-    the image is above 0, as that paper does. An empty map has a cosine of 0.
+    T rotates, shifts, adds noise and clips to [0, 1]. The map is not moved back. An empty map's cosine is 0.
+
+    Args:
+        samples: How many T are drawn.
+        rotation: The largest angle, in degrees.
+        shift: The largest shift, in whole pixels.
+        noise: The Gaussian noise's sd.
+        pixels: "nonzero" counts only the pixels where the image is above 0, as that paper does.
     """
     sample = case.sample
 
     def moved() -> Tensor:
-        draws, copies = generator(sample, "stability"), []
+        draws = generator(sample, "stability")
+        copies = []
         for _ in range(samples):
             angle = float(draws.uniform(-rotation, rotation))
             offset = draws.integers(-int(shift), int(shift), 2, endpoint=True).tolist()
@@ -68,19 +73,17 @@ def stability(
 
 
 def _maps_of_copies(case: Case, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    """The method's maps of altered copies. Methods share the copies, and so their passes over them."""
-    sample, method = case.sample, case.method
-    assert method is not None
+    """Compute the method's maps of altered copies. Methods share the copies, and their passes over them."""
+    sample = case.sample
+    assert case.method is not None
 
     def batches() -> list[Batch]:
         copies = make()
-        parts = torch.arange(len(copies)).split(sample.batch_size)
-        return [
-            sample.copies(copies[part], [f"{sample.ids[0]} copy {i}" for i in part.tolist()])
-            for part in parts
-        ]
+        ids = [f"{sample.ids[0]} copy {index}" for index in range(len(copies))]
+        parts = [slice(start, start + sample.batch_size) for start in range(0, len(ids), sample.batch_size)]
+        return [sample.copies(copies[part], ids[part]) for part in parts]
 
-    maps = torch.cat([method(batch) for batch in sample.shared((key, sample.batch_size), batches)]).double()
+    maps = torch.cat(list(map(case.method, sample.shared((key, sample.batch_size), batches)))).double()
     if not maps.isfinite().all():
         raise Unscored("degenerate", "the map of an altered copy has a value that is not finite")
     return maps

@@ -1,7 +1,7 @@
 """`score`: one verb for every metric."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,17 @@ import torch
 from torch import Tensor
 
 from xaibook.errors import InputError
-from xaibook.explainers.batch import Batch
-from xaibook.explainers.inputs import as_tensor, checked_ids, checked_images, checked_targets
-from xaibook.explainers.method import as_method
-from xaibook.metrics.case import Case, Score
+from xaibook.explainers.batch import (
+    Batch,
+    TargetsLike,
+    as_tensor,
+    checked_ids,
+    checked_images,
+    checked_targets,
+)
+from xaibook.explainers.method import MethodLike, as_method
 from xaibook.metrics.catalog import CURVED_METRICS
-from xaibook.metrics.metric import Metric, as_metric
+from xaibook.metrics.metric import Case, Metric, MetricLike, Score, as_metric, checked_mask
 from xaibook.models.devices import BatchLimit
 from xaibook.models.engine import Precision, make_engine
 from xaibook.models.loading import ModelLike, load_model
@@ -22,18 +27,20 @@ from xaibook.models.model import Model, frozen_eval
 from xaibook.seeding import fingerprint
 from xaibook.settings import checked, declared
 
+Masks = Tensor | Sequence[Tensor | None] | None
+
 
 def score(
-    metric: str | Callable[..., Any],
+    metric: MetricLike,
     maps: Tensor,
     *,
-    masks: Tensor | Sequence[Tensor | None] | None = None,
+    masks: Masks = None,
     boxes: Sequence[Tensor | None] | None = None,
-    ignore: Tensor | Sequence[Tensor | None] | None = None,
+    ignore: Masks = None,
     model: ModelLike | None = None,
     images: Tensor | None = None,
-    targets: Tensor | Sequence[int] | int | None = None,
-    method: Any = None,
+    targets: TargetsLike = None,
+    method: MethodLike | tuple[MethodLike, Mapping[str, Any]] | None = None,
     seed: int = 0,
     ids: Sequence[str] | None = None,
     batch_size: int = 4,
@@ -41,7 +48,7 @@ def score(
     curves: bool = False,
     **settings: Any,
 ) -> Tensor:
-    """One value for each map, as (N,) doubles. It is NaN for a degenerate map or a missing annotation.
+    """Score each map by one metric.
 
     Args:
         metric: A name from `xaibook list`; a metric of Quantus; or a function of `maps` and any of `masks`,
@@ -59,49 +66,55 @@ def score(
         ids: As in `explain`.
         batch_size: As in `explain`.
         precision: As in `explain`. The two correlations always use full precision.
-        curves: For deletion and insertion, return the curves as (N, steps + 1) in place of their areas.
+        curves: For deletion and insertion, return the curves as (N, steps + 1) in place of their AUCs.
         settings: The metric's own, such as `region="tight_box"` or `fill="blur"`.
+
+    Returns:
+        One value for each map, as (N,) doubles. It is NaN for a degenerate map or a missing annotation.
     """
-    chosen = as_metric(metric, settings)
+    scorer = as_metric(metric, settings)
     limit = BatchLimit(checked("batch_size", batch_size, int))
     checked("precision", precision, Precision)
     if curves and metric not in CURVED_METRICS:
-        raise InputError(f"Only deletion and insertion have curves, not {chosen.name}.")
-    maps = _maps(maps)
+        raise InputError(f"Only deletion and insertion have curves, not {scorer.name}.")
+    maps = _checked_maps(maps)
     given = {"masks": boxes if masks is None else masks, "model": model, "images": images, "method": method}
-    _check_needs(chosen, given | {"targets": model if targets is None else targets})
-    regions = _masks(masks, "masks", maps), _masks(ignore, "ignore", maps), _boxes(boxes, len(maps))
-    explainer = (
-        None if method is None else as_method(*(method if isinstance(method, tuple) else (method, {})))
-    )
+    _check_needs(scorer, given | {"targets": model if targets is None else targets})
+    masks = _checked_masks(masks, "masks", maps)
+    ignore = _checked_masks(ignore, "ignore", maps)
+    boxes = _checked_boxes(boxes, len(maps))
+    explainer = None
+    if method is not None:
+        explainer = as_method(*method) if isinstance(method, tuple) else as_method(method, {})
     classifier = Model(torch.nn.Identity()) if model is None else load_model(model)
-    images = maps[:, None] if images is None else _images(images, classifier, maps)
-    candidates, ids = checked_targets(targets, len(maps)), checked_ids(ids, images)
+    images = maps[:, None] if images is None else checked_images(images, classifier)
+    if (len(images), *images.shape[2:]) != maps.shape:
+        raise InputError(f"maps of shape {tuple(maps.shape)} do not fit images of {tuple(images.shape)}.")
+    candidates = checked_targets(targets, len(maps))
+    ids = checked_ids(ids, images)
 
-    def outcome(index: int, sample: Batch) -> Score:
-        mask, ignored, its_boxes = (each[index] for each in regions)
-        own = explainer(sample)[0].double() if explainer and "method" in chosen.needs else maps[index]
-        return chosen(Case(own, mask, ignored, its_boxes, sample, explainer))
+    def score_map(index: int, sample: Batch) -> Score:
+        heatmap = explainer(sample)[0].double() if explainer and "method" in scorer.needs else maps[index]
+        return scorer(Case(heatmap, masks[index], ignore[index], boxes[index], sample, explainer))
 
     same_sample: dict[Hashable, list[int]] = {}
     for index, image in enumerate(images):
         same_sample.setdefault((ids[index], fingerprint(image), str(candidates[index])), []).append(index)
-    outcomes: dict[int, Score] = {}
+    results = [Score()] * len(maps)
     with frozen_eval(classifier):
-        engine = make_engine(
-            classifier, images, precision, tune=isinstance(metric, str) and "model" in chosen.needs
-        )
+        many_passes = isinstance(metric, str) and "model" in scorer.needs
+        engine = make_engine(classifier, images, precision, fuse=many_passes)
         for indices in same_sample.values():
             one = slice(indices[0], indices[0] + 1)
             sample = Batch(engine, classifier.place(images[one]), candidates[one], ids[one], seed, limit)
-            if model is None and targets is not None:
-                sample.shared("targets", candidates[indices[0]].copy)  # type: ignore[union-attr]
-            outcomes |= {index: limit.attempt(partial(outcome, index, sample)) for index in indices}
-    ordered = [outcomes[index] for index in range(len(maps))]
+            if model is None:  # there are no logits to check a given target against
+                sample.known_targets = candidates[indices[0]]
+            for index in indices:
+                results[index] = limit.attempt(partial(score_map, index, sample))
     if curves:
-        missing = [math.nan] * (settings.get("steps", declared(chosen.function)["steps"].default) + 1)
-        return torch.tensor([each.curve or missing for each in ordered], dtype=torch.float64)
-    return torch.tensor([each.value for each in ordered], dtype=torch.float64)
+        missing = [math.nan] * (settings.get("steps", declared(scorer.function)["steps"].default) + 1)
+        return torch.tensor([result.curve or missing for result in results], dtype=torch.float64)
+    return torch.tensor([result.value for result in results], dtype=torch.float64)
 
 
 def _check_needs(metric: Metric, given: Mapping[str, Any]) -> None:
@@ -110,7 +123,7 @@ def _check_needs(metric: Metric, given: Mapping[str, Any]) -> None:
         raise InputError(f"{metric.name} needs more than the maps. Pass {wanted}.")
 
 
-def _maps(maps: Any) -> Tensor:
+def _checked_maps(maps: Tensor) -> Tensor:
     maps = as_tensor(maps, "maps").cpu().double()
     if maps.ndim != 3 or 0 in maps.shape[1:]:
         raise InputError(
@@ -120,39 +133,18 @@ def _maps(maps: Any) -> Tensor:
     return maps
 
 
-def _images(images: Any, model: Model, maps: Tensor) -> Tensor:
-    images = checked_images(images, model)
-    if (len(images), *images.shape[2:]) != maps.shape:
-        raise InputError(f"maps of shape {tuple(maps.shape)} do not fit images of {tuple(images.shape)}.")
-    return images
+def _checked_masks(masks: Masks, name: str, maps: Tensor) -> list[Tensor | None]:
+    return [checked_mask(mask, name, maps.shape[1:]) for mask in _one_per_map(masks, name, len(maps))]
 
 
-def checked_mask(mask: Any, name: str, shape: Sequence[int]) -> Tensor | None:
-    if mask is None:
-        return None
-    mask = as_tensor(mask, name).cpu()
-    if mask.shape != tuple(shape):
-        raise InputError(
-            f"Each of {name} must have its map's shape {tuple(shape)}, not {tuple(mask.shape)}. "
-            "Resize it by nearest neighbour."
-        )
-    if mask.dtype != torch.bool and not ({0, 1} >= (seen := set(mask.unique().tolist())) or {0, 255} >= seen):
-        raise InputError(f"{name} must be true or false. Choose the object first, as in mask == 15.")
-    return mask.bool()
-
-
-def _masks(masks: Any, name: str, maps: Tensor) -> list[Tensor | None]:
-    return [checked_mask(each, name, maps.shape[1:]) for each in _one_each(masks, name, len(maps))]
-
-
-def _boxes(boxes: Any, count: int) -> list[Tensor | None]:
-    found = [None if each is None else as_tensor(each, "boxes") for each in _one_each(boxes, "boxes", count)]
-    if any(each is not None and each.numel() and each.shape[-1:] != (4,) for each in found):
+def _checked_boxes(boxes: Sequence[Tensor | None] | None, count: int) -> list[Tensor | None]:
+    boxes = [None if box is None else as_tensor(box, "boxes") for box in _one_per_map(boxes, "boxes", count)]
+    if any(box is not None and box.numel() and box.shape[-1:] != (4,) for box in boxes):
         raise InputError("Each box must be four numbers: left, top, right, bottom.")
-    return found
+    return boxes
 
 
-def _one_each(values: Any, name: str, count: int) -> list[Any]:
+def _one_per_map(values: Masks, name: str, count: int) -> list[Tensor | None]:
     if values is not None and len(values) != count:
         raise InputError(f"There are {count} maps but {len(values)} {name}. Give one for each map.")
     return [None] * count if values is None else list(values)
