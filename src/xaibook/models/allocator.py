@@ -4,7 +4,10 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
+# From malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _KEPT_BYTES = 2**30
 # Larger blocks still go back at once. An older glibc refuses a threshold above 32 MiB.
 _BLOCK_BYTES = (2**28, 2**25)
