@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import xaibook as xb
-from xaibook.models.anatomy import cam_readout
+from xaibook.models.anatomy import find_target_layer
 from xaibook.own import network
 
 
@@ -157,7 +157,7 @@ def test_a_second_file_of_one_name_is_not_answered_with_the_firsts_model(tmp_pat
 
 def test_an_unknown_network_gets_the_last_features_that_its_answer_depends_on():
     module, images = Unknown().eval(), random_images()
-    assert cam_readout(xb.load_model(module), images).name == "features"
+    assert find_target_layer(xb.load_model(module), images).name == "features"
     with GradCAM(module, [module.features]) as cam:
         theirs = torch.from_numpy(cam(images, None))
     ours = xb.explain(module, images, "grad_cam")

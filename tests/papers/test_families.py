@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import xaibook as xb
 from xaibook import paths
 from xaibook.experiments.training import make_training, recorded_classifiers, train
-from xaibook.models.anatomy import cam_readout
+from xaibook.models.anatomy import find_target_layer
 from xaibook.models.model import Model
 from xaibook.models.muon import Muon
 from xaibook.papers.transfer.families import FamilyName, small
@@ -31,7 +31,7 @@ def test_all_are_timms_own_classes_and_within_a_quarter_of_one_size():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_cam_layer_has_a_grid_of_at_least_four(family):
     model, images, seen = Model(small(3, 10, 64, family=family)).eval(), random_images(1, 64), []
-    readout = cam_readout(model, images)
+    readout = find_target_layer(model, images)
     with readout.module.register_forward_hook(lambda *given: seen.append(readout.as_grid(given[2]))):
         model(images)
     assert seen[0].shape[2:] == ((8, 8) if family == "vit" else (4, 4))

@@ -19,7 +19,7 @@ from xaibook.bench.passes import passes, threads
 from xaibook.bench.peers import Inputs, Results
 from xaibook.bench.scaling import help_seconds, scaling
 from xaibook.datasets.catalog import load_dataset
-from xaibook.models.anatomy import cam_readout
+from xaibook.models.anatomy import find_target_layer
 from xaibook.models.devices import fast_in_bf16, hardware, synchronise
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
@@ -105,7 +105,7 @@ def _load(name: str, count: int, device: str, size: int) -> tuple[Model, Tensor,
     pixels = model.place(torch.stack([photo.image for photo in photos]))
     with torch.no_grad():
         targets = model(pixels).argmax(1)
-    readout, ids = cam_readout(model, pixels), [photo.id for photo in photos]
+    readout, ids = find_target_layer(model, pixels), [photo.id for photo in photos]
     return model, pixels, Inputs(model.network, readout, model.normalised(pixels), targets, ids)
 
 

@@ -19,7 +19,7 @@ from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from torch import Tensor, nn
 
 from xaibook.metrics.faithfulness import random_subsets
-from xaibook.models.anatomy import Readout
+from xaibook.models.anatomy import TargetLayer
 from xaibook.seeding import derive_seed, global_seed
 
 Results = dict[str, Tensor]
@@ -28,7 +28,7 @@ Results = dict[str, Tensor]
 @dataclass(frozen=True)
 class Inputs:
     network: nn.Module
-    readout: Readout
+    readout: TargetLayer
     images: Tensor
     targets: Tensor
     ids: list[str]

@@ -15,7 +15,7 @@ from xaibook.experiments.collector import Collector, open_cache
 from xaibook.experiments.plan import Plan, Recipe, Targets, make_plan
 from xaibook.experiments.training import Trained
 from xaibook.experiments.worker import Job, Result, Worker
-from xaibook.metrics.case import Score
+from xaibook.metrics.metric import Score
 from xaibook.models.devices import choose_batch_size, choose_device, hardware
 from xaibook.models.engine import Precision
 from xaibook.models.loading import load_model

@@ -7,8 +7,8 @@ from xaibook.datasets.sample import Dataset
 from xaibook.experiments.plan import Plan, Subject
 from xaibook.experiments.worker import Job, Result, outcome_of
 from xaibook.hashing import network_version
-from xaibook.metrics.case import Score
 from xaibook.metrics.catalog import MACHINE_METRICS
+from xaibook.metrics.metric import Score
 from xaibook.models.model import Model
 from xaibook.seeding import fingerprint
 from xaibook.store.earlier import Earlier

@@ -10,12 +10,10 @@ from torch import Tensor
 from xaibook.datasets.sample import Sample
 from xaibook.errors import NotApplicable, describe
 from xaibook.experiments.plan import Recipe
-from xaibook.explainers.batch import Batch
-from xaibook.explainers.inputs import checked_images
+from xaibook.explainers.batch import Batch, checked_images
 from xaibook.explainers.method import Method
-from xaibook.metrics.case import Case, Score, Unscored
 from xaibook.metrics.cost import timed_map
-from xaibook.metrics.score import checked_mask
+from xaibook.metrics.metric import Case, Score, Unscored, checked_mask
 from xaibook.models.devices import BatchLimit
 from xaibook.models.engine import Engine, make_engine
 from xaibook.models.model import Model

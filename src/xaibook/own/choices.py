@@ -11,7 +11,7 @@ from xaibook.errors import NotApplicable
 from xaibook.experiments.plan import as_items
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.metric import as_metric
-from xaibook.models.anatomy import cam_readout, class_token_vit
+from xaibook.models.anatomy import class_token_vit, find_target_layer
 from xaibook.models.model import Model
 
 DEFAULT = "default"
@@ -31,7 +31,7 @@ def choose_methods(
 
     def has_cam_layer() -> bool:
         try:
-            readout = cam_readout(model, model.place(image[None]), **cam)
+            readout = find_target_layer(model, model.place(image[None]), **cam)
         except NotApplicable as error:
             notes.append(f"No CAM is drawn. {error}")
             return False

@@ -21,7 +21,7 @@ from xaibook.experiments.worker import Worker
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.catalog import CONTROLS
 from xaibook.explainers.method import Method
-from xaibook.metrics.case import Score
+from xaibook.metrics.metric import Score
 from xaibook.models.devices import hardware
 from xaibook.models.engine import make_engine
 from xaibook.models.model import Model
