@@ -20,8 +20,8 @@ from xaibook.experiments.context import Recheck
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.studies import STUDIES, Outcome, recorded_outcomes
 from xaibook.experiments.training import Trained
-from xaibook.explainers.catalog import CONTROLS, METHODS
-from xaibook.metrics.catalog import MACHINE_METRICS
+from xaibook.explainers.catalog import CONTROLS, METHODS, MethodEntry
+from xaibook.metrics.catalog import MACHINE_METRICS, METRICS, MetricEntry
 from xaibook.models.devices import choose_device
 from xaibook.store.recording import Recording, paper_recordings
 from xaibook.store.studies import from_recording, kind_of
@@ -30,10 +30,9 @@ from xaibook.store.table import COLUMNS, KEY, as_table, decode_settings, options
 CELL = ["dataset", "model", "method", "metric", "settings", "seed"]
 COSTLY_SHARE = 5  # methods of many passes get one image in this many
 OTHER_COPY_FACTOR = 4  # a comparison of means needs more images than one of rows
-# Faithfulness Estimate removes each group of ranks alone, so pixels that swap ranks change its inputs.
-# A control's ranks do not move, and its rows still hold the metric to the usual tolerance.
-ESTIMATE_TOLERANCE = 0.15
-UNSTEADY = ["chefer_lrp"]
+# For a metric that notices pixels that swap ranks. A control's ranks do not move, and its rows still hold
+# such a metric to the usual tolerance.
+UNSTEADY_TOLERANCE = 0.15
 
 
 def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str = "auto") -> Checks:
@@ -126,8 +125,8 @@ def _audit_pairs(rows: pd.DataFrame, fingerprints: Mapping[str, str]) -> pd.Data
         differs = (then != now) & (same_data | (column == "status"))
         mismatch = mismatch.mask(differs, f"{column} recorded " + then + ", now " + now)
     failed = rows["status_now"] == "failed"
-    regrouped = (rows["metric"] == "faithfulness_estimate") & ~rows["method"].isin(CONTROLS)
-    tolerance = pd.Series(np.where(regrouped, ESTIMATE_TOLERANCE, TOLERANCE), rows.index)
+    regrouped = rows["metric"].isin(_unsteady(METRICS)) & ~rows["method"].isin(CONTROLS)
+    tolerance = pd.Series(np.where(regrouped, UNSTEADY_TOLERANCE, TOLERANCE), rows.index)
     measure = rows["method"] + ", " + rows["metric"] + " " + rows["settings"]
     return rows[["method"]].assign(
         cell=list(rows[CELL].itertuples(index=False, name=None)),
@@ -135,10 +134,14 @@ def _audit_pairs(rows: pd.DataFrame, fingerprints: Mapping[str, str]) -> pd.Data
         row=measure + ", sample " + rows["sample"],
         recorded=rows["value"],
         fresh=rows["value_now"],
-        tolerance=tolerance.mask(rows["method"].isin(UNSTEADY)),
+        tolerance=tolerance.mask(rows["method"].isin(_unsteady(METHODS))),
         mismatch=mismatch.mask(failed, rows["detail_now"]),
         same_data=same_data | failed,  # an error is one on any copy
     )
+
+
+def _unsteady(catalogue: Mapping[str, MethodEntry | MetricEntry]) -> list[str]:
+    return [name for name, entry in catalogue.items() if entry.unsteady]
 
 
 def _study_pairs(

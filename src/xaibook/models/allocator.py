@@ -4,14 +4,17 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
+# From malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _KEPT_BYTES = 2**30
 # Larger blocks still go back at once. An older glibc refuses a threshold above 32 MiB.
 _BLOCK_BYTES = (2**28, 2**25)
 
 
 def keep_freed_memory() -> bool:
-    """Make glibc reuse large blocks, in this process and in those that it starts from now on.
+    """Make glibc reuse large blocks, in this process and in those that it starts later.
 
     This cannot be undone, so call it only in a process that the package owns, and before any thread starts.
 

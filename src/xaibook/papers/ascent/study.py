@@ -159,7 +159,7 @@ class ConceptStudy(Study):
         return not (weight.startswith("backbone.") and self.frozen and isinstance(self.backbone, str))
 
     def _build(self, facts: Mapping[str, Any], context: Context | None) -> ConceptModel:
-        """Store all but the weights of a frozen backbone that is loaded by name."""
+        """Build the model. With no `context` its weights will be replaced, so no backbone is trained."""
         channels, side = facts["shape"]
         with global_seed(derive_seed(self.seed, "backbone", "weights")):
             if isinstance(self.backbone, str):
