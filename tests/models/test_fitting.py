@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from transformers import get_cosine_schedule_with_warmup
 
 import xaibook as xb
 from xaibook.datasets.sample import Dataset
@@ -14,7 +15,7 @@ from xaibook.models.fitting import TrainConfig, fit
 from xaibook.store.snapshots import Snapshots
 
 
-def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience=None, epochs=4, enough=None):
+def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience=None, epochs=4, target=None):
     """Fits y = 3x, with dropout and random batches. Returns the network, its history and the steps run."""
     torch.manual_seed(0)
     network, steps = nn.Sequential(nn.Dropout(0.1), nn.Linear(1, 1)), []
@@ -31,22 +32,22 @@ def regression(key, schedule="one_cycle", *, stop_at=None, scores=None, patience
         score = scores.pop(0) if scores else -abs(weight - 3)
         return {"score": score, "loss": -score, "weight": weight}
 
-    course = TrainConfig(epochs, 25, 0.1, 0.0, schedule, "score", patience, enough)
-    history = fit(network, course, loss, validate, Snapshots(key), seed=1, label="", progress=False)
+    config = TrainConfig(epochs, 25, 0.1, 0.0, schedule, "score", patience, target)
+    history = fit(network, config, loss, validate, Snapshots(key), seed=1, label="", progress=False)
     return network, history, steps
 
 
 @pytest.mark.parametrize("schedule", ["one_cycle", "cosine", "plateau"])
 def test_a_resumed_run_repeats_an_unbroken_one_exactly(monkeypatch, schedule):
-    whole, history, _ = regression("whole", schedule)
-    assert whole[1].weight.item() == pytest.approx(2.7, abs=0.3)  # dropout shrinks it by a tenth
+    unbroken, history, _ = regression("unbroken", schedule)
+    assert unbroken[1].weight.item() == pytest.approx(2.7, abs=0.3)  # dropout shrinks it by a tenth
     monkeypatch.setattr(fitting, "SNAPSHOT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         regression("broken", schedule, stop_at=37)
     resumed, its_history, steps = regression("broken", schedule)
     assert steps == list(range(37, 100))
     assert its_history == history
-    assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
 def test_it_stops_early_and_keeps_the_best_epoch():
@@ -56,17 +57,40 @@ def test_it_stops_early_and_keeps_the_best_epoch():
     assert not network.training
 
 
-def test_it_stops_at_the_first_score_that_is_enough():
-    _, history, steps = regression("a", scores=[0.1, 0.5, 0.9], enough=0.5)
+def test_it_stops_at_the_first_score_that_meets_the_target():
+    _, history, steps = regression("a", scores=[0.1, 0.5, 0.9], target=0.5)
     assert (len(history), len(steps)) == (2, 50)
 
 
+def weights_under_a_constant_gradient(epochs, warm_up):
+    """Adam then moves the weight by exactly the learning rate, at each epoch's one step."""
+    network = nn.Linear(1, 1, bias=False).double()
+    nn.init.zeros_(network.weight)
+    config = TrainConfig(epochs, 1, 1.0, 0.0, "cosine", "weight", None, warm_up=warm_up)
+
+    def validate():
+        return {"weight": network.weight.item()}
+
+    history = fit(network, config, lambda _: -network.weight.sum(), validate, Snapshots(), seed=0, label="")
+    return torch.tensor([0, *(scores["weight"] for scores in history)], dtype=torch.double)
+
+
+def test_one_epoch_of_warm_up_changes_the_weights():
+    assert weights_under_a_constant_gradient(1, 10)[1].item() == pytest.approx(1 / 11)
+
+
+def test_the_warm_up_and_cosine_are_those_of_transformers_without_their_first_zero():
+    theirs = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], 1.0), 11, 51).lr_lambdas[0]
+    rates = weights_under_a_constant_gradient(50, 10).diff().tolist()
+    assert rates == pytest.approx([theirs(epoch) for epoch in range(1, 51)])
+
+
 def test_a_diverged_run_says_so_and_progress_shows(capsys):
-    network, course = nn.Linear(1, 1), TrainConfig(1, 10, 0.1, 0.0, "one_cycle", "score", None)
+    network, config = nn.Linear(1, 1), TrainConfig(1, 10, 0.1, 0.0, "one_cycle", "score", None)
     with pytest.raises(xb.XaibookError, match="diverged at step 3"):
         fit(
             network,
-            course,
+            config,
             lambda step: network.bias.sum() / (3 - step),
             dict,
             Snapshots(),

@@ -54,6 +54,18 @@ def test_the_most_accurate_of_eight_checkpoints_is_kept():
     assert [torch.equal(dictionary.encoder, each) for each in seen] == [score == 5 for score in scores]
 
 
+def test_with_no_usable_accuracy_the_last_weights_are_kept():
+    vectors = torch.randn(50, 4)
+
+    def trained(accuracy):
+        torch.manual_seed(0)
+        sae = Dictionary(4, 8, 2)
+        train_dictionary(sae, vectors, 16, 16, 0.01, accuracy)
+        return sae.state_dict()
+
+    torch.testing.assert_close(trained(lambda: torch.nan), trained(None), atol=0, rtol=0)
+
+
 def test_positions_are_drawn_by_their_contribution(monkeypatch):
     network, images = small_bcos().requires_grad_(False), random_images(1)
     features = network.split("late")[0](six_channels(images))[0].flatten(1).T

@@ -1,15 +1,16 @@
-"""The one training loop. It knows nothing of the task: the caller gives a step's loss and a validation."""
+"""The one training loop, and `fit`, which adds epochs and validation to it. Neither knows the task."""
 
 import copy
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.optim import lr_scheduler
+from torch.optim import AdamW, Optimizer, lr_scheduler
 from tqdm import tqdm
 
 from xaibook.errors import XaibookError
@@ -18,127 +19,171 @@ from xaibook.seeding import derive_seed, global_seed
 
 Schedule = Literal["one_cycle", "cosine", "plateau"]
 Optimiser = Literal["adamw", "muon"]
+History = list[dict[str, float]]  # each epoch's validation scores
+State = dict[str, Any]  # what a checkpoint keeps: plain values, and objects that have a state dict
+GLOBAL_RNG = SimpleNamespace(state_dict=torch.get_rng_state, load_state_dict=torch.set_rng_state)
 SNAPSHOT_SECONDS = 20.0
 
 
 class Checkpoints(Protocol):
     """Where a training run keeps its state, so that it can resume. `store.snapshots` provides one."""
 
-    def save(self, step: int, state: dict[str, Any]) -> None: ...
+    def save(self, step: int, state: State) -> None: ...
+    def latest(self) -> tuple[int, State] | None: ...
 
-    def latest(self) -> tuple[int, dict[str, Any]] | None: ...
+
+def save_state(checkpoints: Checkpoints, step: int, state: State) -> None:
+    dicts = {name: part.state_dict() for name, part in state.items() if hasattr(part, "state_dict")}
+    checkpoints.save(step, state | dicts)
+
+
+def restore_state(checkpoints: Checkpoints | None, state: State) -> int:
+    """Load the latest checkpoint into `state`, and return its step, or 0 if there is none."""
+    step, saved = (checkpoints and checkpoints.latest()) or (0, {})
+    for name in state.keys() & saved.keys():
+        if hasattr(state[name], "load_state_dict"):
+            state[name].load_state_dict(saved[name])
+        else:
+            state[name] = saved[name]
+    return step
+
+
+def warm_up_cosine(ramp: float, elapsed: float, length: float) -> float:
+    """Return a learning rate's factor: a warm-up's `ramp`, capped by a cosine that falls over `length`."""
+    return min(ramp, (1 + math.cos(math.pi * max(elapsed, 0) / length)) / 2)
+
+
+def training_loop(
+    network: nn.Module,
+    optimiser: Optimizer,
+    loss: Callable[[int], Tensor],  # of a step, counted from 0
+    steps: int,
+    label: str,
+    checkpoints: Checkpoints | None = None,
+    state: State | None = None,
+    after_step: Callable[[int], dict[str, float] | None] = lambda done: None,  # scores force a checkpoint
+    stop: Callable[[], bool] = lambda: False,
+    *,
+    lr_factor: Callable[[int], float] | None = None,  # of a step, on the optimiser's first learning rates
+    progress: bool = True,
+    remedy: str = "Lower its learning rate, `rate`.",  # for a run that diverges
+) -> None:
+    """Minimise `loss` with gradients clipped to a norm of 1, from the latest checkpoint of `state`."""
+    state = state or {}
+    peak_lrs = [group["lr"] for group in optimiser.param_groups]
+    step = restore_state(checkpoints, state)
+    due = time.monotonic() + SNAPSHOT_SECONDS
+    with tqdm(desc=f"Training {label}", total=steps, initial=step, unit="step", disable=not progress) as bar:
+        while step < steps and not stop():
+            if lr_factor:
+                for group, peak in zip(optimiser.param_groups, peak_lrs, strict=True):
+                    group["lr"] = peak * lr_factor(step)
+            optimiser.zero_grad()
+            with torch.enable_grad():
+                loss(step).backward()
+            if not math.isfinite(nn.utils.clip_grad_norm_(network.parameters(), 1.0)):
+                raise XaibookError(f"Training {label} diverged at step {step}. {remedy}")
+            optimiser.step()
+            step += 1
+            bar.update()
+            with torch.no_grad():
+                if scores := after_step(step):
+                    bar.set_postfix(scores)
+            now = time.monotonic()
+            if checkpoints and (scores or now > due):
+                save_state(checkpoints, step, state)
+                # A large checkpoint takes seconds to write, which must not be most of the run.
+                due = time.monotonic() + SNAPSHOT_SECONDS * max(1, (time.monotonic() - now) / 2)
+    optimiser.zero_grad()
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """How long and how fast to train. AdamW with no `decay` is Adam."""
+    """The hyperparameters of `fit`. AdamW with no weight decay is Adam."""
 
     epochs: int
     steps: int  # in each epoch
-    rate: float
-    decay: float
+    lr: float
+    weight_decay: float
     schedule: Schedule
     monitor: str  # the validation score, higher being better, that picks the epoch to keep
     patience: int | None  # stop after this many epochs without a better one
-    enough: float | None = None  # stop once the score is this high
+    target_score: float | None = None  # stop once the score is this high
     optimiser: Optimiser = "adamw"
-    warm_up: int = 0  # the epochs in which a cosine schedule first rises from 0
+    warm_up: int = 0  # the epochs before a cosine schedule's peak
 
 
 def fit(
     network: nn.Module,
     config: TrainConfig,
     loss: Callable[[int], Tensor],
-    validate: Callable[[], dict[str, float]],
-    snapshots: Checkpoints,
+    validate: Callable[[], dict[str, float]],  # gives `config.monitor`, and "loss" for the plateau schedule
+    checkpoints: Checkpoints,
     *,
     seed: int,
     label: str,
     progress: bool = True,
-) -> list[dict[str, float]]:
-    """Train `network`, leave it at its best epoch, and return each epoch's validation scores.
-
-    `loss(step)` runs under a seed of its own, so a resumed run repeats an unbroken one exactly. `validate`
-    returns `config.monitor`, and also "loss" for the plateau schedule. Gradients are clipped to a norm of 1.
-    """
+) -> History:
+    """Train `network`, leave it at its best epoch, and return each epoch's validation scores."""
+    steps = config.epochs * config.steps
     optimiser = _optimiser(network, config)
     schedule = _schedule(optimiser, config)
-    parts: dict[str, Any] = {"network": network, "optimiser": optimiser, "schedule": schedule}
-    step, state = snapshots.latest() or (0, {"history": [], "best": None})
-    for name in parts.keys() & state.keys():
-        parts[name].load_state_dict(state[name])
-    history, best, due = state["history"], state["best"], next_snapshot_time()
+    state: State = {"network": network, "optimiser": optimiser, "schedule": schedule}
+    state |= {"history": [], "best": None}
 
-    total = config.epochs * config.steps
-    with tqdm(desc=f"Training {label}", total=total, initial=step, unit="step", disable=not progress) as bar:
-        while step < total and not _done(history, config):
-            network.train()
-            with global_seed(derive_seed(seed, str(step), "training")), torch.enable_grad():
-                value = loss(step)
-                optimiser.zero_grad()
-                value.backward()
-            if not math.isfinite(nn.utils.clip_grad_norm_(network.parameters(), 1.0)):
-                raise XaibookError(f"Training {label} diverged at step {step}. Lower its rate.")
-            optimiser.step()
-            step += 1
-            bar.update()
-            if config.schedule == "one_cycle" and step < total:
-                schedule.step()
-            if step % config.steps == 0:
-                network.eval()
-                with torch.no_grad():
-                    history.append({"epoch": step // config.steps, **validate()})
-                bar.set_postfix({config.monitor: f"{history[-1][config.monitor]:.3f}"})
-                if _best_epoch(history, config) == len(history):
-                    best = copy.deepcopy(network.state_dict())
-                if config.schedule != "one_cycle":
-                    schedule.step(*([history[-1]["loss"]] if config.schedule == "plateau" else []))
-            if step % config.steps == 0 or time.monotonic() > due:
-                began = time.monotonic()
-                states = {name: part.state_dict() for name, part in parts.items()}
-                snapshots.save(step, states | {"history": history, "best": best})
-                due = next_snapshot_time(time.monotonic() - began)
-    network.load_state_dict(best)
-    network.eval()
-    return history
+    def seeded_loss(step: int) -> Tensor:
+        network.train()
+        with global_seed(derive_seed(seed, str(step), "training")):  # so that a resumed run draws the same
+            return loss(step)
+
+    def after_step(done: int) -> dict[str, float] | None:
+        if config.schedule == "one_cycle" and done < steps:
+            schedule.step()
+        if done % config.steps:
+            return None
+        network.eval()
+        scores = {"epoch": done // config.steps, **validate()}
+        state["history"].append(scores)
+        if _epochs_since_best(state["history"], config) == 0:
+            state["best"] = copy.deepcopy(network.state_dict())
+        if config.schedule != "one_cycle":
+            schedule.step(scores["loss"] if config.schedule == "plateau" else None)
+        return {config.monitor: scores[config.monitor]}
+
+    def stop() -> bool:
+        if not (history := state["history"]):
+            return False
+        if config.target_score is not None and history[-1][config.monitor] >= config.target_score:
+            return True
+        return config.patience is not None and _epochs_since_best(history, config) >= config.patience
+
+    training_loop(
+        network, optimiser, seeded_loss, steps, label, checkpoints, state, after_step, stop, progress=progress
+    )
+    network.eval().load_state_dict(state["best"])
+    return state["history"]
 
 
-def next_snapshot_time(writing_took: float = 0) -> float:
-    """Say when the next checkpoint is due. A large one takes seconds, which must not be most of the run."""
-    return time.monotonic() + SNAPSHOT_SECONDS * max(1, writing_took / 2)
-
-
-def _optimiser(network: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+def _optimiser(network: nn.Module, config: TrainConfig) -> Optimizer:
     if config.optimiser == "muon":
-        return Muon(network, config.rate, config.decay)
-    return torch.optim.AdamW(network.parameters(), config.rate, weight_decay=config.decay, fused=True)
+        return Muon(network, config.lr, config.weight_decay)
+    return AdamW(network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
 
 
-def _schedule(optimiser: torch.optim.Optimizer, config: TrainConfig) -> Any:
+def _schedule(optimiser: Optimizer, config: TrainConfig) -> Any:  # the plateau's `step` takes a loss
     if config.schedule == "plateau":
         return lr_scheduler.ReduceLROnPlateau(optimiser, factor=0.5, patience=5)
-    if config.schedule == "cosine" and config.warm_up:
-        return lr_scheduler.LambdaLR(optimiser, lambda epoch: _warmed_cosine(epoch, config))
+    if config.schedule == "cosine" and (warm_up := config.warm_up):
+        length = max(1, config.epochs - warm_up)
+        return lr_scheduler.LambdaLR(
+            optimiser, lambda epoch: warm_up_cosine((epoch + 1) / (warm_up + 1), epoch - warm_up, length)
+        )
     if config.schedule == "cosine":
         return lr_scheduler.CosineAnnealingLR(optimiser, config.epochs)
-    total = config.epochs * config.steps
+    steps = config.epochs * config.steps
     # torch divides by zero if the warm-up is exactly one step long.
-    return lr_scheduler.OneCycleLR(optimiser, config.rate, total, pct_start=0.1 if total != 10 else 0.2)
+    return lr_scheduler.OneCycleLR(optimiser, config.lr, steps, pct_start=0.1 if steps != 10 else 0.2)
 
 
-def _warmed_cosine(epoch: int, config: TrainConfig) -> float:
-    if epoch < config.warm_up:
-        return epoch / config.warm_up
-    return (1 + math.cos(math.pi * (epoch - config.warm_up) / max(1, config.epochs - config.warm_up))) / 2
-
-
-def _best_epoch(history: list[dict[str, float]], config: TrainConfig) -> int:
-    return int(max(history, key=lambda scores: scores[config.monitor])["epoch"])
-
-
-def _done(history: list[dict[str, float]], config: TrainConfig) -> bool:
-    if history and config.enough is not None and history[-1][config.monitor] >= config.enough:
-        return True
-    if not history or config.patience is None:
-        return False
-    return len(history) - _best_epoch(history, config) >= config.patience
+def _epochs_since_best(history: History, config: TrainConfig) -> float:
+    return len(history) - max(history, key=lambda scores: scores[config.monitor])["epoch"]

@@ -3,7 +3,6 @@
 This is the book's own recipe. It stands in for the published networks, which took days to train.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import pairwise
@@ -14,16 +13,15 @@ import torchvision
 from sklearn.linear_model import Ridge
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils import parametrize
-from tqdm import trange
+from torch.nn.utils.parametrize import register_parametrization, remove_parametrizations
 
-from xaibook.errors import InputError, XaibookError
+from xaibook.errors import InputError
+from xaibook.models import fitting
 from xaibook.models.model import Model, in_batches
 from xaibook.papers.fact.bcos import BcosConv, BcosNetwork, Gain, six_channels, unit_rows
-from xaibook.store.snapshots import Snapshots
 
 # For each stage: the kernels' learning rate, the steps at an effort of 1, and the batch.
-_COURSES = {
+_RECIPES = {
     "stem": (1e-2, 120, 4),
     "layer1": (3e-3, 150, 4),
     "layer2": (2e-3, 150, 6),
@@ -123,7 +121,7 @@ def _some_patches(features: Tensor, stride: int, count: int) -> Tensor:
 
 
 def distil(
-    teacher: BcosNetwork, images: Tensor, effort: float = 1.0, snapshots: Snapshots | None = None
+    teacher: BcosNetwork, images: Tensor, effort: float = 1.0, snapshots: fitting.Checkpoints | None = None
 ) -> BcosNetwork:
     """A network with B = 2 that imitates `absorb_biases`'s. It learns one stage at a time, from the outputs
     of its own finished stages to the teacher's. `effort` multiplies the steps. With `snapshots`, an
@@ -131,19 +129,17 @@ def distil(
     """
     student = converted_resnet().to(images)
     inputs = targets = six_channels(images).contiguous(memory_format=torch.channels_last)
-    done = 0
-    if snapshots and (latest := snapshots.latest()):
-        done, state = latest
-        student.load_state_dict(state["student"])
-        torch.set_rng_state(state["draws"])
-    for number, (name, (rate, steps, batch)) in enumerate(_COURSES.items(), 1):
-        taught, stage = teacher.stages.get_submodule(name), student.stages.get_submodule(name)
-        targets = in_batches(taught, targets)
+    state = {"student": student, "draws": fitting.GLOBAL_RNG}
+    done = fitting.restore_state(snapshots, state)
+    for number, (name, (lr, steps, batch)) in enumerate(_RECIPES.items(), 1):
+        teacher_stage = teacher.stages.get_submodule(name)
+        stage = student.stages.get_submodule(name)
+        targets = in_batches(teacher_stage, targets)
         if number > done:
-            _start(stage, taught, inputs[:32])
-            _imitate(name, stage, inputs, targets, rate, round(steps * effort), batch)
+            _start(stage, teacher_stage, inputs[:32])
+            _imitate(name, stage, inputs, targets, lr, round(steps * effort), batch)
             if snapshots:
-                snapshots.save(number, {"student": student.state_dict(), "draws": torch.get_rng_state()})
+                fitting.save_state(snapshots, number, state)
         if name != "layer4":
             inputs = in_batches(stage, inputs)
     return student
@@ -184,33 +180,29 @@ class _Positive(nn.Module):
         return gain.log()
 
 
-@torch.enable_grad()
 def _imitate(
-    name: str, stage: nn.Module, inputs: Tensor, targets: Tensor, rate: float, steps: int, batch: int
+    name: str, stage: nn.Module, inputs: Tensor, targets: Tensor, lr: float, steps: int, batch: int
 ) -> None:
+    """Train `stage` to turn `inputs` into `targets`. Kernels keep unit length, and gains stay positive."""
     if not steps:
         return
     layers = [layer for layer in stage.modules() if isinstance(layer, BcosConv | Gain)]
     for layer in layers:
-        parametrize.register_parametrization(
-            layer, "weight", _Positive() if isinstance(layer, Gain) else _Unit()
-        )
-    weights = list(stage.requires_grad_().parameters())
-    kernels, gains = ([each for each in weights if each.ndim == ndim] for ndim in (4, 1))
-    optimiser = torch.optim.Adam([{"params": kernels, "lr": rate}, {"params": gains, "lr": 0.02}], fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min((step + 1) / 8, (1 + math.cos(math.pi * step / steps)) / 2)
-    )
+        register_parametrization(layer, "weight", _Positive() if isinstance(layer, Gain) else _Unit())
+    kernels = [weight for weight in stage.requires_grad_().parameters() if weight.ndim == 4]
+    gains = [weight for weight in stage.parameters() if weight.ndim == 1]
+    optimiser = torch.optim.Adam([{"params": kernels, "lr": lr}, {"params": gains, "lr": 0.02}], fused=True)
     variance = targets.var()
-    for _ in trange(steps, desc=f"Distilling {name}", unit="step"):
+
+    def lr_factor(step: int) -> float:
+        return fitting.warm_up_cosine((step + 1) / 8, step, steps)
+
+    def loss(step: int) -> Tensor:
         chosen = torch.randperm(len(inputs))[:batch]
-        optimiser.zero_grad()
-        (functional.mse_loss(stage(inputs[chosen]), targets[chosen]) / variance).backward()
-        if not math.isfinite(nn.utils.clip_grad_norm_(weights, 1.0)):
-            raise XaibookError(f"Distilling {name} diverged. Give it more varied photos.")
-        optimiser.step()
-        schedule.step()
-    optimiser.zero_grad()
+        return functional.mse_loss(stage(inputs[chosen]), targets[chosen]) / variance
+
+    remedy = "Give it more varied images."
+    fitting.training_loop(stage, optimiser, loss, steps, name, lr_factor=lr_factor, remedy=remedy)
     for layer in layers:
-        parametrize.remove_parametrizations(layer, "weight")
+        remove_parametrizations(layer, "weight")
     stage.requires_grad_(False)
