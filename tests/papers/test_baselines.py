@@ -64,7 +64,7 @@ def test_crp_equals_relevance_handed_back_layer_by_layer():
 
     crp = Crp(model)
     torch.testing.assert_close(crp.activations(image[None]), x.sum((2, 3)))
-    torch.testing.assert_close(crp.maps(image, [0, concept])[1], flat(relevance)[0, 0])
+    torch.testing.assert_close(crp.batch_maps(image[None], [[0, concept]])[0][1], flat(relevance)[0, 0])
     assert flat(relevance).abs().sum() > 0.01
 
 
@@ -79,7 +79,16 @@ def test_crafts_crops_and_codes():
     vectors = model.network.forward_features(images[2:])[0].flatten(1).T.numpy()
     solved = non_negative_factorization(vectors, H=craft.directions, update_H=False, tol=1e-12, max_iter=9999)
     assert np.allclose(craft.codes(images[2:])[0].flatten(1).T, solved[0], atol=1e-5)
-    torch.testing.assert_close(craft.maps(images[2], [2]).mean() * 4, craft.activations(images[2:])[0, 2])
+    maps = craft.batch_maps(images[2:], [[2]])[0]
+    torch.testing.assert_close(maps.mean() * 4, craft.activations(images[2:])[0, 2])
+
+
+def test_a_deep_stem_keeps_the_norm_that_cannot_be_fused():
+    network = timm.create_model("test_resnet").eval()
+    network.bn1.bias.data.fill_(1)
+    craft = Craft(xb.load_model(network), random_images(1, 32), 1)
+    images = random_images(2, 32)
+    torch.testing.assert_close(craft.stages(images), network.forward_features(images))
 
 
 def test_crp_needs_a_resnet():

@@ -170,7 +170,7 @@ def test_the_bottlenecks_loss_is_the_joint_one():
     head, labels = BottleneckHead(4, 1, 1, 2), torch.tensor([0, 1, 1, 0])
     present = torch.tensor([[1.0, 1], [0, 1], [0, 0], [0, 0]])
     head.balance(present)
-    reading = head(torch.randn(4, 4), torch.zeros(4, 1, 4))
+    reading = head(torch.randn(4, 4), torch.zeros(4, 1, 4), None)
     each = [
         nn.BCEWithLogitsLoss(pos_weight=torch.tensor(ratio))(reading.bottleneck[:, at], present[:, at])
         for at, ratio in enumerate([3.0, 1.0])
@@ -182,7 +182,7 @@ def test_the_bottlenecks_loss_is_the_joint_one():
 
 
 @pytest.mark.parametrize("head", ["attention", "bottleneck"])
-def test_told_everything_the_image_no_longer_matters_and_told_nothing_changes_nothing(head):
+def test_a_full_intervention_hides_the_image_and_an_empty_one_changes_nothing(head):
     model, (one, other) = build(head=head), torch.randn(2, 1, 17, 32)
     everything = ConceptTargets(torch.eye(3)[:1], torch.eye(5)[None, [1] * 16], torch.eye(8)[:1])
     torch.testing.assert_close(model.read(one, everything).logits, model.read(other, everything).logits)

@@ -5,7 +5,6 @@ from torch.testing import assert_close
 
 import xaibook as xb
 from xaibook import report
-from xaibook.experiments.training import NETWORKS
 from xaibook.papers.wafer import networks
 from xaibook.papers.wafer.networks import CBAM
 
@@ -14,7 +13,7 @@ FAMILIES = {"ViT": "vit", "Swin": "swin", "ResNet+CBAM": "resnet_cbam", "DenseNe
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_default_size_has_the_published_number_of_parameters(family):
-    network = NETWORKS[FAMILIES[family]](1, 9, 64)
+    network = getattr(networks, FAMILIES[family])(1, 9, 64)
     count = sum(weight.numel() for weight in network.parameters())
     assert count == report.published("wafer", "parameters")[family, ""]
 
@@ -43,7 +42,7 @@ def test_training_can_start_from_timms_weights(monkeypatch, family, start, shape
     for weight in source.parameters():
         weight.data.fill_(0.5)
     monkeypatch.setattr(networks, "load_model", lambda name: source)
-    network = NETWORKS[family](3, 2, 256, start=start, **shape)
+    network = getattr(networks, family)(3, 2, 256, start=start, **shape)
     fresh = [name for name, weight in network.named_parameters() if (weight - 0.5).abs().max() > 1e-4]
     head = timm.get_pretrained_cfg(start).classifier
     assert [name for name in fresh if "channel" not in name and "spatial" not in name] == [

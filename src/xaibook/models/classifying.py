@@ -1,7 +1,6 @@
 """Training a classifier on a data set: its batches, its augmentation and its validation."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -12,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.models.devices import fast_in_bf16
-from xaibook.models.fitting import Checkpoints, Optimiser, Schedule, TrainConfig, fit
+from xaibook.models.fitting import Checkpoints, History, Optimiser, Schedule, TrainConfig, fit
 from xaibook.seeding import derive_seed
 
 Augment = Literal["none", "even", "rare_doubled"]
@@ -42,32 +41,42 @@ def train_classifier(
     enough: float | None = None,
     val_per_class: int | None = None,
     mixed_precision: bool = False,
-) -> list[dict[str, float]]:
+) -> History:
     """Minimise the cross-entropy, and keep the epoch with the best validation score.
 
     Args:
+        network: The classifier, which is trained in place on its own device.
+        train, val: The training and validation images.
+        snapshots: Where checkpoints are kept.
+        seed: It fixes the batches, the augmentation and the dropout.
+        label, progress: The progress bar's title, and whether to show it.
         epochs: The most epochs. Each ends with a validation.
         steps: The steps of an epoch; by default, one pass through the images.
         batch: The images of a step.
         optimiser: "adamw", or "muon" (Jordan et al., 2024), which suits small transformers.
         rate: The learning rate, or its peak.
         decay: The weight decay.
-        schedule: "one_cycle" with 10% of warm-up; "cosine"; or "plateau", which halves the rate when the
-            validation loss has stalled for five epochs.
+        schedule: "one_cycle" with 10% of warm-up; "cosine"; or "plateau", which halves the learning rate
+            when the validation loss has stalled for five epochs.
         balance: "draws" draws each class in proportion to the fourth root of its count. "loss" takes each
             image once an epoch, and weighs its loss by the inverse of its class's count.
         augment: "even" turns an image with probability 0.7, flips it each way with 0.5 and adds noise of sd
             0.05 with 0.3. "rare_doubled" doubles these for classes of under 1,000 images.
         monitor: The validation score that picks the epoch.
         patience: Stop after this many epochs without a better score.
-        enough: Stop once the score is this high, which brings several networks to one level.
+        enough: The target score. Training stops there, which brings several networks to one level.
         val_per_class: Validate on at most this many images of each class.
         mixed_precision: Train in bf16 on a CUDA device that has it.
+
+    Returns:
+        Each epoch's validation loss, balanced accuracy and macro F1.
     """
     from sklearn.metrics import f1_score, recall_score  # slow to import, and every audit imports this module
 
-    device, labels = next(network.parameters()).device, torch.tensor(train.all_labels())
-    train, val = keeping_resized(train), keeping_resized(_at_most(val, val_per_class))
+    device = next(network.parameters()).device
+    labels = torch.tensor(train.all_labels())
+    train = keeping_resized(train)
+    val = keeping_resized(_at_most(val, val_per_class))
     in_bf16 = mixed_precision and device.type == "cuda" and fast_in_bf16(device)
     counts = labels.bincount(minlength=predict(network.eval(), val[:1]).shape[1]).clamp(min=1)
     weights = (len(labels) / (len(counts) * counts)).to(device) if balance == "loss" else None
@@ -75,11 +84,11 @@ def train_classifier(
 
     @lru_cache(maxsize=1)
     def order(epoch: int) -> Tensor:
-        draws = torch.Generator().manual_seed(derive_seed(seed, str(epoch), "order"))
+        generator = torch.Generator().manual_seed(derive_seed(seed, str(epoch), "order"))
         if balance == "draws":
-            return torch.multinomial(counts[labels] ** -0.75, steps * batch, True, generator=draws)
+            return torch.multinomial(counts[labels] ** -0.75, steps * batch, True, generator=generator)
         passes = math.ceil(steps * batch / len(labels))
-        return torch.cat([torch.randperm(len(labels), generator=draws) for _ in range(passes)])
+        return torch.cat([torch.randperm(len(labels), generator=generator) for _ in range(passes)])
 
     def loss(step: int) -> Tensor:
         epoch, place = divmod(step, steps)
@@ -87,12 +96,13 @@ def train_classifier(
         rare = (counts[labels[chosen]] < RARE) & (augment == "rare_doubled")
         images = [sample.image for sample in train.take(chosen.tolist())]
         if augment != "none":
-            images = list(map(augmented, images, (1 + rare).tolist()))
+            images = list(map(augmented, images, torch.where(rare, 2, 1).tolist()))
         with torch.autocast("cuda", torch.bfloat16, in_bf16):
             return cross_entropy(network(_stacked(images, device)), labels[chosen].to(device), weights)
 
     def validate() -> dict[str, float]:
-        logits, truth = predict(network, val), torch.tensor(val.all_labels())
+        logits = predict(network, val)
+        truth = torch.tensor(val.all_labels())
         scoring = {"labels": truth.unique().tolist(), "average": "macro", "zero_division": 0}
         return {
             "loss": cross_entropy(logits, truth, None if weights is None else weights.cpu()).item(),
@@ -106,6 +116,7 @@ def train_classifier(
 
 
 def augmented(image: Tensor, boost: float = 1.0) -> Tensor:
+    """Turn, flip and add noise at random. `boost` multiplies the probability of each."""
     turn, across, down, noise = (torch.rand(4) < boost * torch.tensor([0.7, 0.5, 0.5, 0.3])).tolist()
     image = image.rot90(int(torch.randint(1, 4, ())) if turn else 0, (1, 2))
     image = image.flip([axis for axis, flipped in ((2, across), (1, down)) if flipped])
@@ -114,14 +125,14 @@ def augmented(image: Tensor, boost: float = 1.0) -> Tensor:
 
 @torch.no_grad()
 def predict(network: nn.Module, data: Dataset) -> Tensor:
-    """The logits of every sample, on the CPU."""
+    """Return the logits of every sample, on the CPU."""
     device = next(network.parameters()).device
-    parts = ([sample.image for sample in batch] for batch in data.batches(32))
-    return torch.cat([network(_stacked(images, device)).float().cpu() for images in parts])
+    batches = ([sample.image for sample in batch] for batch in data.batches(32))
+    return torch.cat([network(_stacked(images, device)).float().cpu() for images in batches])
 
 
-def _stacked(images: Sequence[Tensor], device: torch.device) -> Tensor:
-    return torch.stack(list(images)).to(device, memory_format=torch.channels_last)
+def _stacked(images: list[Tensor], device: torch.device) -> Tensor:
+    return torch.stack(images).to(device, memory_format=torch.channels_last)
 
 
 def _at_most(data: Dataset, per_class: int | None) -> Dataset:

@@ -12,11 +12,11 @@ from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, NotApplicable
 from xaibook.models.attention import plain_vit
-from xaibook.models.fitting import Checkpoints, Optimiser, TrainConfig, fit
+from xaibook.models.fitting import Checkpoints, History, Optimiser, TrainConfig, fit
 from xaibook.models.model import Model
 from xaibook.seeding import derive_seed, global_seed
 
-VALIDATED = 256  # images
+VALIDATED = 256  # the most images to validate on
 
 
 class ShapleyViT(nn.Module):
@@ -35,7 +35,7 @@ class ShapleyViT(nn.Module):
         return self.classifier(inputs)
 
     def masked_logits(self, inputs: Tensor, shown: Tensor) -> Tensor:
-        """The surrogate's, as (N, S, classes), for (N, S, patches) flags. Hidden ones get no attention."""
+        """Return the surrogate's (N, S, classes) logits when it attends only to (N, S, patches) `shown`."""
         hidden = pad(shown.flatten(0, 1), (self.surrogate.num_prefix_tokens, 0), value=1) == 0
         bias = inputs.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)[:, None, None]
         logits = self.surrogate(inputs.repeat_interleave(shown.shape[1], 0), attn_mask=bias)
@@ -46,27 +46,22 @@ class ShapleyViT(nn.Module):
         return self.masked_logits(inputs, shown).softmax(2)
 
     def attributions(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, patches, classes), which add up to v(all) - v(none), and v(none) as (N, 1, classes)."""
+        """Return (N, patches, classes) Shapley values, which sum to v(all) - v(none), and v(none)."""
         ends = torch.arange(2).to(inputs)[None, :, None].expand(len(inputs), 2, self.patches)
-        none, whole = self.values(inputs, ends).chunk(2, 1)
-        found = self.explainer(inputs)
-        return found + (whole - none - found.sum(1, keepdim=True)) / self.patches, none
+        none, full = self.values(inputs, ends).chunk(2, 1)
+        estimates = self.explainer(inputs)
+        return estimates + (full - none - estimates.sum(1, keepdim=True)) / self.patches, none
 
 
 class _Explainer(nn.Module):
     def __init__(self, vit: Any) -> None:
         super().__init__()
-        self.body, self.block = copy.deepcopy(vit), copy.deepcopy(vit.blocks[-1])
+        self.body = copy.deepcopy(vit)
+        self.block = copy.deepcopy(vit.blocks[-1])
         width = vit.embed_dim
         last = nn.Linear(4 * width, vit.num_classes)
-        self.head = nn.Sequential(
-            nn.Linear(width, 4 * width),
-            nn.GELU(),
-            nn.Linear(4 * width, 4 * width),
-            nn.GELU(),
-            last,
-            nn.Tanh(),
-        )
+        hidden = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, 4 * width), nn.GELU()
+        self.head = nn.Sequential(*hidden, last, nn.Tanh())
         # A patch's value is about one over their number, far below what a fresh layer would give.
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
@@ -97,48 +92,56 @@ def fit_shapley(
     pairs: int = 16,
     optimiser: Optimiser = "adamw",
     rate: float = 1e-4,
-) -> dict[str, list[dict[str, float]]]:
-    """Train the surrogate and then the explainer of `model`, and return their validation losses.
+) -> dict[str, History]:
+    """Train the surrogate and then the explainer of `model`.
 
     Args:
-        epochs: Of each of the two. An epoch ends with a validation, and the best one is kept.
+        model: A `ShapleyViT` behind its normalisation, which is trained in place.
+        train, val: The training and validation images.
+        checkpoints: Gives the place for the checkpoints of "surrogate" and of "explainer".
+        seed: It fixes the batches and the subsets of patches.
+        progress: Whether to show a progress bar.
+        epochs: The epochs of each of the two. An epoch ends with a validation, and the best one is kept.
         steps: The steps of an epoch.
         batch: The images of a step.
         pairs: The subsets of patches that the explainer sees of an image, each with its complement.
         optimiser: "adamw" or "muon".
         rate: The peak of the learning rate.
+
+    Returns:
+        Each epoch's validation loss, under "surrogate" and "explainer".
     """
     network = shapley_vit(model.eval())
-    train, val = keeping_resized(train), keeping_resized(val)
+    train = keeping_resized(train)
+    val = keeping_resized(val)
 
     def surrogate_loss(inputs: Tensor) -> Tensor:
         shown = _subsets(torch.randint(network.patches + 1, (len(inputs), 1)), network.patches).to(inputs)
         with torch.no_grad():
-            wanted = network.classifier(inputs).softmax(1)
-        return kl_div(
-            network.masked_logits(inputs, shown)[:, 0].log_softmax(1), wanted, reduction="batchmean"
-        )
+            target = network.classifier(inputs).softmax(1)
+        logits = network.masked_logits(inputs, shown)[:, 0]
+        return kl_div(logits.log_softmax(1), target, reduction="batchmean")
 
     def explainer_loss(inputs: Tensor) -> Tensor:
         shown = shapley_subsets(len(inputs), pairs, network.patches).to(inputs)
-        found, none = network.attributions(inputs)
-        return network.patches * (none + shown @ found - network.values(inputs, shown)).square().mean()
+        values, none = network.attributions(inputs)
+        return network.patches * (none + shown @ values - network.values(inputs, shown)).square().mean()
 
-    def stage(name: str, loss: Callable[[Tensor], Tensor]) -> list[dict[str, float]]:
-        def on(data: Dataset, indices: Tensor) -> Tensor:
+    def stage(name: str, loss: Callable[[Tensor], Tensor]) -> History:
+        def loss_on(data: Dataset, indices: Tensor) -> Tensor:
             images = torch.stack([sample.image for sample in data.take(indices.tolist())])
             return loss(model.normalised(model.place(images)))
 
         def validate() -> dict[str, float]:
             with global_seed(derive_seed(seed, name, "validation")):  # the same subsets at every epoch
                 parts = torch.arange(min(len(val), VALIDATED)).split(batch)
-                mean = torch.stack([on(val, part) for part in parts]).mean().item()
+                mean = torch.stack([loss_on(val, part) for part in parts]).mean().item()
             return {"loss": mean, "fit": -mean}
 
         return fit(
             network.get_submodule(name).requires_grad_(),
             TrainConfig(epochs, steps, rate, 1e-5, "one_cycle", "fit", None, optimiser=optimiser),
-            lambda _: on(train, torch.randint(len(train), (batch,))),
+            lambda _: loss_on(train, torch.randint(len(train), (batch,))),
             validate,
             checkpoints(name),
             seed=derive_seed(seed, name, "shapley"),
@@ -152,7 +155,7 @@ def fit_shapley(
 
 
 def shapley_subsets(images: int, pairs: int, patches: int) -> Tensor:
-    """(images, 2 x pairs, patches) flags. A size k is drawn in proportion to 1 / (k (patches - k))."""
+    """Draw (images, 2 x pairs, patches) flags, with k shown in proportion to 1 / (k (patches - k))."""
     sizes = torch.arange(1, patches)
     drawn = sizes[torch.multinomial(1 / (sizes * (patches - sizes)), images * pairs, True)]
     shown = _subsets(drawn.view(images, pairs), patches)

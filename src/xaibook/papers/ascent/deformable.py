@@ -11,7 +11,7 @@ from xaibook.errors import InputError
 
 
 class DeformableAttention(nn.Module):
-    r"""Each query reads a few points of each map, at places and with weights that it alone chooses.
+    r"""Multi-scale deformable attention (MSDA): a query chooses a few points of each map, and their weights.
 
     :math:`W_o \big[\sum_{l,k} a_{mlk}(q)\, (W_v c_l)_m (p + o_{mlk}(q))\big]_m` for heads m, levels l and
     points k (Zhu et al., 2021). The reference p is the middle of the query's own cell.
@@ -20,13 +20,12 @@ class DeformableAttention(nn.Module):
     def __init__(self, width: int, heads: int, levels: int, points: int) -> None:
         super().__init__()
         if width % heads:
-            raise InputError(
-                f"{heads} heads do not divide tokens of width {width}. Choose a number that does."
-            )
+            raise InputError(f"{heads} heads do not divide tokens of width {width}. Choose a divisor.")
         self.shape = heads, levels, points
         self.offsets = nn.Linear(width, heads * levels * points * 2)
         self.weights = nn.Linear(width, heads * levels * points)
-        self.values, self.output = nn.Linear(width, width), nn.Linear(width, width)
+        self.values = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
         for layer in (self.offsets, self.weights, self.values, self.output):
             nn.init.zeros_(layer.weight)
             nn.init.zeros_(layer.bias)
@@ -40,8 +39,8 @@ class DeformableAttention(nn.Module):
         self.offsets.bias.data = (rays[:, None, None] * steps[..., None]).flatten()
 
     def sampling(self, queries: Tensor, sides: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """For a square grid of queries: places (B, N, heads, levels, points, 2) as x, y in shares of the
-        image's side, and their weights, which sum to 1 for each head."""
+        """Return, for a square grid of queries, (B, N, heads, levels, points, 2) places as x, y in shares of
+        the image's side, and their weights, which sum to 1 for each head."""
         grid = math.isqrt(queries.shape[1])
         middles = (torch.arange(grid, device=queries.device) + 0.5) / grid
         references = torch.cartesian_prod(middles, middles).flip(1)[:, None, None, None]
@@ -51,15 +50,16 @@ class DeformableAttention(nn.Module):
         return places, weights.unflatten(3, self.shape[1:])
 
     def forward(self, queries: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        """Queries (B, N, D), and a map (B, side, side, D) for each level."""
-        places, weights = self.sampling(queries, [each.shape[1] for each in maps])
+        """Attend from (B, N, D) queries to a (B, side, side, D) map for each level."""
+        places, weights = self.sampling(queries, [cells.shape[1] for cells in maps])
         # From here on, each head is one entry of the batch.
-        grids, weights = ((each.transpose(1, 2).flatten(0, 1)) for each in (2 * places - 1, weights))
-        read = []
+        grids = (2 * places - 1).transpose(1, 2).flatten(0, 1)
+        weights = weights.transpose(1, 2).flatten(0, 1)
+        sums = []
         for level, cells in enumerate(maps):
             values = self.values(cells).permute(0, 3, 1, 2).unflatten(1, (self.shape[0], -1)).flatten(0, 1)
             # With the queries innermost, the sum over points adds whole rows.
-            grid, weight = grids[:, :, level].transpose(1, 2), weights[:, None, :, level].transpose(2, 3)
-            sampled = grid_sample(values.to(grid.dtype), grid.contiguous(), align_corners=False)
-            read.append((sampled * weight.contiguous()).sum(2))
-        return self.output(torch.stack(read).sum(0).view(len(queries), -1, queries.shape[1]).transpose(1, 2))
+            grid = grids[:, :, level].transpose(1, 2).contiguous()
+            sampled = grid_sample(values.to(grid.dtype), grid, align_corners=False)
+            sums.append((sampled * weights[:, None, :, level].transpose(2, 3).contiguous()).sum(2))
+        return self.output(torch.stack(sums).sum(0).view(len(queries), -1, queries.shape[1]).transpose(1, 2))

@@ -5,10 +5,9 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 from torch.nn.functional import gelu, max_pool2d
 
-from xaibook.models.model import Model
-
-NAME = "digit_transformer"
-WIDTH, HEADS, DROPOUT = 128, 2, 0.1
+WIDTH = 128
+HEADS = 2
+DROPOUT = 0.1
 
 
 class DigitTransformer(nn.Module):
@@ -43,10 +42,12 @@ class QuickDropout(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, drop_path: float) -> None:
         super().__init__()
-        self.before, self.between = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.before = nn.LayerNorm(WIDTH)
+        self.between = nn.LayerNorm(WIDTH)
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
         self.project, self.hidden, self.output = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
-        self.drop, self.drop_path = QuickDropout(), DropPath(drop_path)
+        self.drop = QuickDropout()
+        self.drop_path = DropPath(drop_path)
 
     def forward(self, tokens: Tensor) -> Tensor:
         query, key, value = self.qkv(self.before(tokens)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
@@ -54,7 +55,3 @@ class _Layer(nn.Module):
         attended = self.project((attention @ value).transpose(1, 2).flatten(2))
         tokens = self.between(tokens + self.drop_path(self.drop(attended)))
         return tokens + self.drop_path(self.drop(self.output(self.drop(gelu(self.hidden(tokens))))))
-
-
-def digit_transformer() -> Model:
-    return Model(DigitTransformer(), NAME, (0.1307,), (0.3081,))

@@ -23,7 +23,7 @@ class Fusion(nn.Module):
         self.psi = psi
 
     def added(self, tokens: Tensor, images: Tensor) -> Tensor:
-        """The learned term, which is the only way in for the image."""
+        """Return the learned term, which is the only way in for the image."""
         return torch.zeros_like(tokens)
 
     def joined(self, tokens: Tensor, added: Tensor) -> Tensor:
@@ -42,7 +42,8 @@ class Normed(Fusion):
 
     def __init__(self, width: int, prefix: int, psi: float) -> None:
         super().__init__(psi)
-        self.prefix, self.norm = prefix, nn.LayerNorm(width, 1e-6)
+        self.prefix = prefix
+        self.norm = nn.LayerNorm(width, 1e-6)
         self.gate = nn.Parameter(torch.full((width,), 0.01))
 
     def added(self, tokens: Tensor, images: Tensor) -> Tensor:
@@ -62,8 +63,10 @@ class PyramidReader(nn.Module):
 
     def __init__(self, pyramid: Encoder | Noise, width: int, heads: int) -> None:
         super().__init__()
-        self.pyramid, levels = pyramid, len(pyramid.sides)
-        self.query_norm, self.map_norm = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
+        levels = len(pyramid.sides)
+        self.pyramid = pyramid
+        self.query_norm = nn.LayerNorm(width, 1e-6)
+        self.map_norm = nn.LayerNorm(width, 1e-6)
         self.attention = DeformableAttention(width, heads, levels, SAMPLES // levels)
 
     def forward(self, queries: Tensor, images: Tensor) -> Tensor:
@@ -74,7 +77,7 @@ class PyramidReader(nn.Module):
 
 
 class PaperFusion(Normed):
-    r""":math:`\mathrm{LN}(z + \psi\, I \odot \mathrm{MSDA})`, with I from 0.01 (Sinha et al., 2025)."""
+    r"""The paper's DMSF: :math:`\mathrm{LN}(z + \psi\, I \odot \mathrm{MSDA})`, with I from 0.01."""
 
     def __init__(self, reader: PyramidReader, width: int, prefix: int, psi: float) -> None:
         super().__init__(width, prefix, psi)
@@ -93,11 +96,13 @@ class CodeFusion(Scaled):
 
     def __init__(self, reader: PyramidReader, width: int, prefix: int, psi: float) -> None:
         super().__init__(psi)
-        self.reader, self.prefix, self.gate = reader, prefix, nn.Parameter(torch.zeros(width))
+        self.reader = reader
+        self.prefix = prefix
+        self.gate = nn.Parameter(torch.zeros(width))
 
     def added(self, tokens: Tensor, images: Tensor) -> Tensor:
-        read = self.reader(tokens[:, : tokens.shape[1] - self.prefix], images)
-        return pad(self.psi * self.gate * read, (0, 0, 0, self.prefix))
+        attended = self.reader(tokens[:, : tokens.shape[1] - self.prefix], images)
+        return pad(self.psi * self.gate * attended, (0, 0, 0, self.prefix))
 
 
 class MlpFusion(Fusion):
@@ -108,10 +113,11 @@ class MlpFusion(Fusion):
 
     def __init__(self, pyramid: Encoder | Noise, tokens: int, psi: float) -> None:
         super().__init__(psi)
-        self.pyramid, self.mix = pyramid, Mlp(sum(side**2 for side in pyramid.sides), 512, tokens, nn.ReLU)
+        self.pyramid = pyramid
+        self.mix = Mlp(sum(side**2 for side in pyramid.sides), 512, tokens, nn.ReLU)
 
     def added(self, tokens: Tensor, images: Tensor) -> Tensor:
-        cells = torch.cat([each.flatten(1, 2) for each in self.pyramid(images)], 1)
+        cells = torch.cat([level.flatten(1, 2) for level in self.pyramid(images)], 1)
         return self.psi * self.mix(cells.transpose(1, 2)).transpose(1, 2)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, dropout
 
-HEADS, DROPOUT = 2, 0.1  # in effect in ConceptTransformer's code, whatever its model asks for
+HEADS = 2  # this and the dropout are in effect in ConceptTransformer's code, whatever its model asks for
+DROPOUT = 0.1
 JOINT_WEIGHT = 0.01
 
 
@@ -29,7 +30,7 @@ class ConceptOutput(NamedTuple):
 
     Attributes:
         logits: (B, classes).
-        image: (B, global concepts): the attention of the whole image, which sums to 1.
+        image: (B, global concepts): the attention of the image, which sums to 1.
         patches: (B, N, spatial concepts): that of each patch, row by row.
         bottleneck: (B, all concepts): a bottleneck's logits.
     """
@@ -41,7 +42,7 @@ class ConceptOutput(NamedTuple):
 
 
 def normalised(rows: Tensor) -> Tensor:
-    """Each row over its sum. An empty one stays empty."""
+    """Divide each row by its sum. An empty one stays empty."""
     return rows / rows.sum(-1, keepdim=True).clamp(min=torch.finfo(rows.dtype).tiny)
 
 
@@ -57,19 +58,23 @@ class ConceptStream(nn.Module):
         self.output = nn.Linear(width, classes)
 
     def forward(self, queries: Tensor, intervention: Tensor | None) -> tuple[Tensor, Tensor]:
-        """An `intervention`, the ground-truth concepts, overrides the predicted ones."""
-        keys, values = (each(self.concepts).unflatten(1, (HEADS, -1)) for each in (self.key, self.value))
+        """Return the logits and the heads' mean attention, which non-empty `intervention` rows replace."""
+        keys = self.key(self.concepts).unflatten(1, (HEADS, -1))
+        values = self.value(self.concepts).unflatten(1, (HEADS, -1))
         # The concepts are fewer than the queries, so both projections are applied on their side.
         probes = torch.einsum("chd,hdw->hcw", keys, self.query.weight.unflatten(0, (HEADS, -1)))
         votes = torch.einsum("chd,khd->hck", values, self.output.weight.unflatten(1, (HEADS, -1)))
         scores = torch.einsum("bnw,hcw->bnhc", queries, probes) / keys.shape[2] ** 0.5
         attention = dropout(scores.softmax(-1, dtype=self.concepts.dtype), DROPOUT, self.training)
         if intervention is not None:
-            attention = torch.where(
-                intervention.any(-1)[..., None, None], normalised(intervention)[:, :, None], attention
-            )
+            known = intervention.any(-1)[..., None, None]
+            attention = torch.where(known, normalised(intervention)[:, :, None], attention)
         logits = torch.einsum("bnhc,hck->bnk", attention, votes) + self.output.bias
         return dropout(logits, DROPOUT, self.training).mean(1), attention.mean(2)
+
+
+def _attend(stream: ConceptStream | None, queries: Tensor, truth: Tensor | None) -> tuple[Tensor, Tensor]:
+    return stream(queries, truth) if stream else (queries.new_zeros(()), queries[..., :0])
 
 
 class AttentionHead(nn.Module):
@@ -80,28 +85,23 @@ class AttentionHead(nn.Module):
         self.image = ConceptStream(width, of_image, classes) if of_image else None
         self.patches = ConceptStream(width, of_patches, classes) if of_patches else None
 
-    def forward(
-        self, whole: Tensor, patches: Tensor, intervention: ConceptTargets | None = None
-    ) -> ConceptOutput:
-        given = (None, None) if intervention is None else (intervention.image[:, None], intervention.patches)
-        (first, of_image), (second, of_patches) = (
-            (0, queries[..., :0]) if stream is None else stream(queries, rows)
-            for stream, queries, rows in zip(
-                (self.image, self.patches), (whole[:, None], patches), given, strict=True
-            )
-        )
-        return ConceptOutput(first + second, of_image[:, 0], of_patches)  # type: ignore[arg-type]
+    def forward(self, pooled: Tensor, patches: Tensor, intervention: ConceptTargets | None) -> ConceptOutput:
+        true_image = intervention.image[:, None] if intervention else None
+        true_patches = intervention.patches if intervention else None
+        image_logits, of_image = _attend(self.image, pooled[:, None], true_image)
+        patch_logits, of_patches = _attend(self.patches, patches, true_patches)
+        return ConceptOutput(image_logits + patch_logits, of_image[:, 0], of_patches)
 
     def loss(
-        self, read: ConceptOutput, labels: Tensor, truth: ConceptTargets, concepts: float, sparsity: float
+        self, output: ConceptOutput, labels: Tensor, truth: ConceptTargets, concepts: float, sparsity: float
     ) -> Tensor:
-        r""":math:`\mathrm{CE} + \lambda \sum_\mathrm{streams} \mathrm{mean}_\mathrm{labelled\ rows}
+        r"""Return :math:`\mathrm{CE} + \lambda \sum_\mathrm{streams} \mathrm{mean}_\mathrm{labelled\ rows}
         \|A - T\|^2 + \mu \sum_\mathrm{streams} \mathrm{mean}(-A \log A)`, where each row of T sums to 1."""
-        total = cross_entropy(read.logits, labels)
-        for attention, wanted in ((read.image, truth.image), (read.patches, truth.patches)):
+        total = cross_entropy(output.logits, labels)
+        for attention, target in ((output.image, truth.image), (output.patches, truth.patches)):
             if attention.shape[-1]:
-                kept = wanted.any(-1)
-                error = (attention[kept] - normalised(wanted[kept])).square().sum() / kept.sum().clamp(min=1)
+                kept = target.any(-1)
+                error = (attention[kept] - normalised(target[kept])).square().sum() / kept.sum().clamp(min=1)
                 total = total + concepts * error - sparsity * (attention * (attention + 1e-8).log()).mean()
         return total
 
@@ -109,40 +109,36 @@ class AttentionHead(nn.Module):
 class BottleneckHead(nn.Module):
     r"""A joint concept bottleneck: :math:`W_2\,\sigma(W_1 z)` (Koh et al., 2020).
 
-    It has no patches, so its reading gives each one the whole image's probabilities, scaled to sum to 1.
+    It has no patches, so its output gives each one the image's probabilities, scaled to sum to 1.
     """
 
     imbalance: Tensor
 
     def __init__(self, width: int, of_image: int, of_patches: int, classes: int) -> None:
         super().__init__()
-        self.sizes, count = [of_image, of_patches], of_image + of_patches
-        self.concepts, self.output = nn.Linear(width, count), nn.Linear(count, classes)
-        self.register_buffer("imbalance", torch.ones(count))
+        self.sizes = [of_image, of_patches]
+        self.concepts = nn.Linear(width, sum(self.sizes))
+        self.output = nn.Linear(sum(self.sizes), classes)
+        self.register_buffer("imbalance", torch.ones(sum(self.sizes)))
 
     def balance(self, present: Tensor) -> None:
         """Weigh each concept's positives by how rare they are in the training images' `present`."""
         self.imbalance.copy_((1 - present).sum(0).clamp(min=1) / present.sum(0).clamp(min=1))
 
-    def forward(
-        self, whole: Tensor, patches: Tensor, intervention: ConceptTargets | None = None
-    ) -> ConceptOutput:
-        scores = self.concepts(whole).to(self.imbalance.dtype)
-        beliefs = (
-            scores.sigmoid()
-            if intervention is None
-            else scores.sigmoid().where(intervention.present.isnan(), intervention.present)
-        )
-        of_image, of_patches = map(normalised, beliefs.split(self.sizes, 1))
-        return ConceptOutput(
-            self.output(beliefs), of_image, of_patches[:, None].expand(-1, patches.shape[1], -1), scores
-        )
+    def forward(self, pooled: Tensor, patches: Tensor, intervention: ConceptTargets | None) -> ConceptOutput:
+        concept_logits = self.concepts(pooled).to(self.imbalance.dtype)
+        probabilities = concept_logits.sigmoid()
+        if intervention is not None:
+            probabilities = probabilities.where(intervention.present.isnan(), intervention.present)
+        of_image, of_patches = map(normalised, probabilities.split(self.sizes, 1))
+        of_patches = of_patches[:, None].expand(-1, patches.shape[1], -1)
+        return ConceptOutput(self.output(probabilities), of_image, of_patches, concept_logits)
 
     def loss(
-        self, read: ConceptOutput, labels: Tensor, truth: ConceptTargets, concepts: float, sparsity: float
+        self, output: ConceptOutput, labels: Tensor, truth: ConceptTargets, concepts: float, sparsity: float
     ) -> Tensor:
-        r""":math:`(\mathrm{CE} + w \sum_j \mathrm{BCE}_j) / (1 + w C)`, where w is always 0.01."""
-        assert read.bottleneck is not None
-        mean = binary_cross_entropy_with_logits(read.bottleneck, truth.present, pos_weight=self.imbalance)
+        r"""Return :math:`(\mathrm{CE} + w \sum_j \mathrm{BCE}_j) / (1 + w C)`, where w is always 0.01."""
+        assert output.bottleneck is not None
+        mean = binary_cross_entropy_with_logits(output.bottleneck, truth.present, pos_weight=self.imbalance)
         weight = JOINT_WEIGHT * len(self.imbalance)
-        return (cross_entropy(read.logits, labels) + weight * mean) / (1 + weight)
+        return (cross_entropy(output.logits, labels) + weight * mean) / (1 + weight)

@@ -13,7 +13,7 @@ from xaibook.errors import InputError, NotApplicable, describe
 from xaibook.models import dino
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Model, frozen_eval
-from xaibook.papers.ascent import digit_transformer
+from xaibook.papers.ascent.digit_transformer import DigitTransformer
 from xaibook.papers.ascent.fusion import Form, PaperFusion, make_fusion
 from xaibook.papers.ascent.heads import AttentionHead, BottleneckHead, ConceptOutput, ConceptTargets
 from xaibook.papers.ascent.pyramid import Encoder, Noise, PyramidSource
@@ -24,16 +24,16 @@ Head = Literal["attention", "bottleneck"]
 def load_backbone(backbone: ModelLike, side: int, pretrained: bool = True) -> Model:
     if backbone == dino.NAME:
         return dino.load_dino(side, pretrained=pretrained)
-    if backbone == digit_transformer.NAME:
-        return digit_transformer.digit_transformer()
+    if backbone == "digit_transformer":
+        return Model(DigitTransformer(), "digit_transformer", (0.1307,), (0.3081,))
     return load_model(backbone, pretrained=pretrained)
 
 
 class ConceptModel(nn.Module):
     """A classifier that decides through named concepts. By default it is ASCENT-ViT as its paper has it.
 
-    Called on images in [0, 1], it returns `logits`, and the attention over the concepts of the whole `image`
-    and of each of its `patches`. `explain` and `audit` take it as a model.
+    Called on images in [0, 1], it returns `logits`, and the attention over the concepts of the `image` and
+    of each of its `patches`. `explain` and `audit` take it as a model.
 
     Args:
         backbone: A ViT, DeiT, DINO or Swin of timm's, as `load_model` takes it; "facebook/dinov2-small"; or
@@ -47,7 +47,7 @@ class ConceptModel(nn.Module):
         psi: The strength of the fusion.
         stem: The width of the encoder's first layers. The later ones are twice and four times as wide.
         encoder_side: The side to which the encoder resizes the images, if it does.
-        heads: Those of the deformable attention: 16, or 8 in the code's form.
+        heads: The heads of the deformable attention: 16, or 8 in the code's form.
     """
 
     def __init__(
@@ -84,12 +84,12 @@ class ConceptModel(nn.Module):
         self.fusion = make_fusion(fusion, maps, width, self.prefix, self.grid**2, heads, psi)
 
     def forward(self, images: Tensor, tokens: Tensor | None = None) -> ConceptOutput:
-        """`tokens`, if they are at hand, spare the backbone's pass."""
+        """Classify `images`. Their `tokens`, if they are at hand, spare the backbone's pass."""
         tokens = self.tokens(images) if tokens is None else tokens
         return self.read(self.fusion.joined(tokens, self.added(images, tokens)))
 
     def tokens(self, images: Tensor) -> Tensor:
-        """The backbone's last tokens: any class token, then the patches. Swin's grid is doubled."""
+        """Return the backbone's last tokens: any class token, then the patches. Swin's grid is doubled."""
         network: Any = self.backbone.network
         features = network.forward_features(self.backbone.normalised(images))
         if features.ndim == 4 and getattr(network, "output_fmt", None) == "NHWC":
@@ -100,11 +100,11 @@ class ConceptModel(nn.Module):
         return self.fusion.added(tokens, self.backbone.normalised(images))
 
     def read(self, fused: Tensor, intervention: ConceptTargets | None = None) -> ConceptOutput:
-        """The head's reading of fused tokens. What it is `intervention` replaces its own belief."""
+        """Apply the head to fused tokens. The true concepts in `intervention` override the predicted ones."""
         if self.pool is None:
             return self.head(fused[:, 0], fused[:, 1:], intervention)
-        whole = ((fused @ self.pool).softmax(1)[..., None] * fused).sum(1)
-        return self.head(whole, fused[:, self.prefix :], intervention)
+        pooled = ((fused @ self.pool).softmax(1)[..., None] * fused).sum(1)
+        return self.head(pooled, fused[:, self.prefix :], intervention)
 
     def loss(
         self,
@@ -114,12 +114,22 @@ class ConceptModel(nn.Module):
         concepts: float = 1.0,
         sparsity: float = 0.5,
     ) -> Tensor:
-        """The head's training loss, with the weights of its concept error and of its attention's entropy."""
+        """Return the head's training loss, as a scalar.
+
+        Args:
+            reading: The model's output for B images.
+            labels: Their (B,) classes.
+            truth: Their concepts as 0 and 1: (B, global), (B, patches, spatial) and (B, global + spatial).
+            concepts, sparsity: The attention head's weights for its concept error and for its entropy.
+        """
         return self.head.loss(reading, labels, ConceptTargets(*truth), concepts, sparsity)
 
     def sampling(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Where each patch reads the pyramid, as (B, N, heads, levels, points, 2) shares of the width and
-        height, and with what weights."""
+        """Find where each patch of (B, channels, side, side) `images` samples the pyramid.
+
+        Returns:
+            The (B, N, heads, levels, points, 2) places in shares of the width and height, and their weights.
+        """
         if not isinstance(self.fusion, PaperFusion):
             raise NotApplicable('Sampling points by patch are those of fusion="paper".')
         return self.fusion.reader.sampling(self.tokens(images)[:, self.prefix :])

@@ -24,18 +24,21 @@ class View:
 
     @torch.autocast("cpu", enabled=False)  # a grid in bf16 would miss its pixels
     def of(self, sample: Sample) -> Sample:
-        """The square image with its label, concepts and parts. A part that leaves it is hidden."""
+        """Transform a square image, keeping its label and concepts. A part that leaves it is hidden."""
         # One matrix, on coordinates from -1 to 1, moves both the pixels and the points.
-        cos, sin = (self.zoom * each(math.radians(self.degrees)) for each in (math.cos, math.sin))
-        mirror, (right, down) = -1 if self.flip else 1, self.shift
+        cos = self.zoom * math.cos(math.radians(self.degrees))
+        sin = self.zoom * math.sin(math.radians(self.degrees))
+        mirror = -1 if self.flip else 1
+        right, down = self.shift
         matrix = torch.tensor([[mirror * cos, sin, 2 * right], [-mirror * sin, cos, 2 * down], [0, 0, 1]])
-        image, parts, side = sample.image, sample.parts, sample.image.shape[-1]
+        image = sample.image
+        side = image.shape[-1]
         if self == View(self.flip):
             image = image.flip(-1) if self.flip else image  # exact, and far quicker
         else:
             grid = affine_grid(matrix.inverse()[None, :2], [1, *image.shape], align_corners=False)
             image = grid_sample(image[None], grid, align_corners=False)[0]
-        if parts is not None:
+        if (parts := sample.parts) is not None:
             moved = (2 * parts.double() / side - 1) @ matrix[:2, :2].T.double() + matrix[:2, 2]
             parts = ((moved + 1) * side / 2).float()
             parts = parts.where(((parts >= 0) & (parts < side)).all(1, keepdim=True), math.nan)
@@ -43,7 +46,7 @@ class View:
 
 
 def patches_of(parts: Tensor, side: int, grid: int) -> Tensor:
-    """The row-major index of the patch that holds each point, or -1 for a point that is hidden or outside."""
+    """Return the row-major index of the patch that holds each point, or -1 for one hidden or outside."""
     inside = ((parts >= 0) & (parts < side)).all(-1)
     column, row = (parts.nan_to_num() * grid / side).long().clamp(max=grid - 1).unbind(-1)
     return torch.where(inside, row * grid + column, -1)

@@ -17,13 +17,13 @@ class Dynamic(nn.Module):
 
     explaining = False
 
-    def held(self, factor: Tensor) -> Tensor:
+    def constant(self, factor: Tensor) -> Tensor:
         return factor.detach() if self.explaining else factor
 
 
 @contextmanager
 def explanation_mode(network: nn.Module) -> Iterator[None]:
-    """Outputs stay the same, and the gradient becomes the dynamic linear weight W(x)."""
+    """Make the gradient the dynamic linear weight W(x). The outputs stay the same."""
     layers = [(layer, layer.explaining) for layer in network.modules() if isinstance(layer, Dynamic)]
     try:
         for layer, _ in layers:
@@ -47,16 +47,18 @@ class BcosConv(Dynamic):
 
     def __init__(self, inputs: int, outputs: int, side: int = 1, stride: int = 1) -> None:
         super().__init__()
-        self.side, self.stride = side, stride
+        self.side = side
+        self.stride = stride
         self.weight = nn.Parameter(unit_rows(torch.randn(outputs, inputs, side, side)))
 
     def linear(self, x: Tensor) -> Tensor:
         return functional.conv2d(x, self.weight, stride=self.stride, padding=self.side // 2)
 
     def forward(self, x: Tensor) -> Tensor:
-        z, squares = self.linear(x), self.held(x).square().sum(1, keepdim=True)
+        z = self.linear(x)
+        squares = self.constant(x).square().sum(1, keepdim=True)
         patches = functional.avg_pool2d(squares, self.side, self.stride, self.side // 2, divisor_override=1)
-        return z * (self.held(z).abs() * (patches + 1e-6).rsqrt())
+        return z * (self.constant(z).abs() * (patches + 1e-6).rsqrt())
 
 
 class BcosLinear(Dynamic):
@@ -68,7 +70,7 @@ class BcosLinear(Dynamic):
 
     def forward(self, x: Tensor) -> Tensor:
         z = functional.linear(x, self.weight)
-        return z * self.held(z.abs() / (x.norm(dim=-1, keepdim=True) + 1e-12))
+        return z * self.constant(z.abs() / (x.norm(dim=-1, keepdim=True) + 1e-12))
 
 
 class Gain(nn.Module):
@@ -83,7 +85,7 @@ class Gain(nn.Module):
 
 
 class Norm(Dynamic):
-    """A layer norm with no shift: of each token, or with `whole` of an image's whole (C, H, W) map."""
+    """A layer norm with no shift: of each token, or with `whole` of an image's entire (C, H, W) map."""
 
     def __init__(self, channels: int, *, whole: bool = False) -> None:
         super().__init__()
@@ -93,11 +95,11 @@ class Norm(Dynamic):
     def forward(self, x: Tensor) -> Tensor:
         variance, mean = torch.var_mean(x, (1, 2, 3) if self.whole else -1, correction=0, keepdim=True)
         weight = self.weight[:, None, None] if self.whole else self.weight
-        return weight * (x - mean) * (self.held(variance) + 1e-5).rsqrt()
+        return weight * (x - mean) * (self.constant(variance) + 1e-5).rsqrt()
 
 
 class Attention(Dynamic):
-    """Self-attention, which is linear in its values once its queries and keys are held."""
+    """Self-attention, which is linear in its values once its queries and keys are held constant."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -109,12 +111,12 @@ class Attention(Dynamic):
     def forward(self, tokens: Tensor) -> Tensor:
         parts = self.to_qkv(self.norm(tokens)).unflatten(-1, (3, self.heads, -1))
         query, key, value = parts.permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(self.held(query), self.held(key), value)
+        mixed = functional.scaled_dot_product_attention(self.constant(query), self.constant(key), value)
         return self.to_out(mixed.transpose(1, 2).flatten(2))
 
 
 def six_channels(images: Tensor) -> Tensor:
-    """(r, g, b, 1 - r, 1 - g, 1 - b), so that a dark pixel can contribute as much as a bright one."""
+    """Return (r, g, b, 1 - r, 1 - g, 1 - b), so that a dark pixel can contribute as much as a bright one."""
     if images.ndim != 4 or images.shape[1] != 3:
         raise InputError(f"A B-cos network takes colour images as (N, 3, H, W), not {tuple(images.shape)}.")
     return torch.cat([images, 1 - images], 1)
@@ -131,7 +133,7 @@ class BcosNetwork(nn.Module):
         return self.stages(six_channels(images))
 
     def split(self, layer: str) -> tuple[nn.Module, nn.Module]:
-        """The stages up to and including `layer`, and those after it."""
+        """Return the stages up to and including `layer`, and those after it."""
         names = [name for name, _ in self.stages.named_children()][:-1]
         if layer not in names:
             raise unknown("layer", layer, names)

@@ -15,41 +15,24 @@ from xaibook import paths
 from xaibook.errors import InputError, WeightsUnavailable, describe, unknown
 from xaibook.models import checkpoints
 from xaibook.papers.fact.bcos import Attention, BcosConv, BcosLinear, BcosNetwork, Gain, Norm, unit_rows
-from xaibook.papers.fact.bcosify import resnet_stages
+from xaibook.papers.fact.bcosify import TO_BCOS, Rules, replace_layers, resnet_stages
 
 RELEASE = "https://github.com/B-cos/B-cos-v2/releases/download/v0.0.1-weights"
+# The published CNNs have B-cos units, no shift, no ReLU, and average pooling.
+_AS_PUBLISHED: Rules = {
+    **TO_BCOS,
+    nn.Linear: lambda linear: BcosConv(linear.in_features, linear.out_features),
+    nn.ReLU: nn.Identity,
+    nn.MaxPool2d: lambda _: nn.AvgPool2d(3, 2, 1),
+}
 
 
-def _as_bcos(network: nn.Module) -> Any:
-    """A torchvision CNN with the published changes: B-cos units, no shift, no ReLU, average pooling."""
-    for parent in list(network.modules()):
-        for name, old in parent.named_children():
-            if isinstance(old, nn.Conv2d):
-                inputs = 6 if old.in_channels == 3 else old.in_channels
-                setattr(parent, name, BcosConv(inputs, old.out_channels, old.kernel_size[0], old.stride[0]))
-            elif isinstance(old, nn.Linear):
-                setattr(parent, name, BcosConv(old.in_features, old.out_features))
-            elif isinstance(old, nn.BatchNorm2d):
-                setattr(parent, name, Gain(old.num_features))
-            elif isinstance(old, nn.ReLU):
-                setattr(parent, name, nn.Identity())
-            elif isinstance(old, nn.MaxPool2d):
-                setattr(parent, name, nn.AvgPool2d(3, 2, 1))
-    return network
-
-
-def _pooled(classifier: nn.Module) -> nn.Module:
-    return nn.Sequential(classifier, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-
-
-def _resnet(architecture: str) -> BcosNetwork:
-    resnet = _as_bcos(torchvision.models.get_model(architecture))
-    return BcosNetwork(resnet_stages(resnet) | {"head": _pooled(resnet.fc)})
-
-
-def _densenet() -> BcosNetwork:
-    densenet = _as_bcos(torchvision.models.densenet121())
-    return BcosNetwork(dict(densenet.features.named_children()) | {"head": _pooled(densenet.classifier)})
+def _cnn(architecture: str) -> BcosNetwork:
+    cnn: Any = torchvision.models.get_model(architecture)
+    replace_layers(cnn, _AS_PUBLISHED)
+    stages = resnet_stages(cnn) if "resnet" in architecture else dict(cnn.features.named_children())
+    *_, classifier = cnn.children()
+    return BcosNetwork(stages | {"head": nn.Sequential(classifier, nn.AdaptiveAvgPool2d(1), nn.Flatten())})
 
 
 class _OnTokens(nn.Sequential):
@@ -77,7 +60,7 @@ class Positions(nn.Module):
 
 
 def _vit(width: int) -> BcosNetwork:
-    """ViT-C: four strided convolutions in place of the patch embedding and the first block."""
+    """Build ViT-C, which has four strided convolutions in place of the patch embedding and one block."""
     stem: list[nn.Module] = []
     for inputs, outputs in zip((6, width // 8, width // 4, width // 2), (8, 4, 2, 1), strict=True):
         stem += [BcosConv(inputs, width // outputs, 3, 2), Norm(width // outputs, whole=True)]
@@ -95,16 +78,16 @@ def _vit(width: int) -> BcosNetwork:
 
 # Each file's name ends in the start of its SHA-256.
 PUBLISHED: dict[str, tuple[Callable[[], BcosNetwork], str]] = {
-    "bcos_resnet18": (partial(_resnet, "resnet18"), "resnet_18-68b4160fff.pth"),
-    "bcos_resnet34": (partial(_resnet, "resnet34"), "resnet_34-a63425a03e.pth"),
-    "bcos_resnet50": (partial(_resnet, "resnet50"), "resnet_50_long-ef38a88533.pth"),
-    "bcos_densenet121": (_densenet, "densenet_121_long-5175461597.pth"),
+    "bcos_resnet18": (partial(_cnn, "resnet18"), "resnet_18-68b4160fff.pth"),
+    "bcos_resnet34": (partial(_cnn, "resnet34"), "resnet_34-a63425a03e.pth"),
+    "bcos_resnet50": (partial(_cnn, "resnet50"), "resnet_50_long-ef38a88533.pth"),
+    "bcos_densenet121": (partial(_cnn, "densenet121"), "densenet_121_long-5175461597.pth"),
     "bcos_vitc_s": (partial(_vit, 384), "bcos_vitc_s_patch1_14-cf55c88f0c.pth"),
 }
 
 
 def load_bcos(name: str, *, pretrained: bool = True) -> BcosNetwork:
-    """A published network, whose logits lack the constant that its loss added."""
+    """Load a published network, whose logits lack the constant that its loss added."""
     if name not in PUBLISHED:
         raise unknown("B-cos network", name, PUBLISHED)
     network = PUBLISHED[name][0]().eval().requires_grad_(False)
@@ -118,7 +101,7 @@ def load_bcos(name: str, *, pretrained: bool = True) -> BcosNetwork:
 def _level_gains(network: BcosNetwork) -> None:
     """Do what the batch norms would. Random units pass so little that the signal would underflow."""
 
-    def level(gain: Any, inputs: tuple[Tensor]) -> None:
+    def level(gain: Gain, inputs: tuple[Tensor]) -> None:
         gain.weight.copy_(inputs[0].square().mean().rsqrt())
 
     with ExitStack() as hooks:
@@ -148,16 +131,17 @@ def weights_file(name: str) -> Path:
 
 
 def fetched(name: str) -> Path:
+    """Return the checkpoint's path, after downloading it unless the cache has it intact."""
     path = weights_file(name)
-    file = path.name
+    url = f"{RELEASE}/{path.name}"
     digest = path.stem.rpartition("-")[2]
     if not path.is_file() or not hashlib.sha256(path.read_bytes()).hexdigest().startswith(digest):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            torch.hub.download_url_to_file(f"{RELEASE}/{file}", str(path), digest)
+            torch.hub.download_url_to_file(url, str(path), digest)
         except (OSError, RuntimeError) as error:
             raise WeightsUnavailable(
-                f"Cannot download {RELEASE}/{file} ({describe(error)}). Check the connection, or put the "
+                f"Cannot download {url} ({describe(error)}). Check the connection, or put the "
                 f"file in {path.parent} yourself."
             ) from error
     return path

@@ -3,23 +3,33 @@
 This is the book's own recipe. It stands in for the published networks, which took days to train.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-import torchvision
 from sklearn.linear_model import Ridge
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrize import register_parametrization, remove_parametrizations
+from torchvision.models import ResNet, resnet18
 
 from xaibook.errors import InputError
 from xaibook.models import fitting
 from xaibook.models.model import Model, in_batches
 from xaibook.papers.fact.bcos import BcosConv, BcosNetwork, Gain, six_channels, unit_rows
 
+Rules = Mapping[type[nn.Module], Callable[[Any], nn.Module]]  # what replaces each type of layer
+TO_BCOS: Rules = {
+    nn.Conv2d: lambda conv: BcosConv(*_conv_shape(conv)),
+    nn.BatchNorm2d: lambda norm: Gain(norm.num_features),
+}
+_TO_BIAS_FREE: Rules = {
+    nn.Conv2d: lambda conv: nn.Conv2d(*_conv_shape(conv), conv.padding, bias=False),
+    nn.BatchNorm2d: nn.Identity,
+}
 # For each stage: the kernels' learning rate, the steps at an effort of 1, and the batch.
 _RECIPES = {
     "stem": (1e-2, 120, 4),
@@ -30,68 +40,67 @@ _RECIPES = {
 }
 
 
-def resnet_stages(resnet: Any) -> dict[str, nn.Module]:
+def resnet_stages(resnet: ResNet) -> dict[str, nn.Module]:
     stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.relu, resnet.maxpool)
     return {"stem": stem} | {f"layer{i}": getattr(resnet, f"layer{i}") for i in range(1, 5)}
 
 
-def conv_norm_pairs(stage: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
-    """Each convolution's parent, its name there and that of the norm after it, in forward order."""
-    for parent in list(stage.modules()):
-        for name, after in pairwise(dict(parent.named_children())):
-            if isinstance(getattr(parent, name), nn.Conv2d | BcosConv):
-                yield parent, name, after
+def replace_layers(network: nn.Module, rules: Rules) -> None:
+    for parent in list(network.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) in rules:
+                setattr(parent, name, rules[type(layer)](layer))
 
 
-def _skeleton(convolution: Callable[..., nn.Module], norm: Callable[[int], nn.Module]) -> BcosNetwork:
-    """ResNet-18's stages on six channels. The head only pools, until a classifier is appended."""
-    stages = resnet_stages(torchvision.models.resnet18())
-    for stage in stages.values():
-        for parent, name, after in conv_norm_pairs(stage):
-            old = getattr(parent, name)
-            inputs = 6 if old.in_channels == 3 else old.in_channels
-            setattr(parent, name, convolution(inputs, old.out_channels, old.kernel_size[0], old.stride[0]))
-            setattr(parent, after, norm(old.out_channels))
+def conv_norm_pairs(stage: nn.Module) -> Iterator[tuple[Any, Any]]:
+    """Yield each convolution with the norm after it, in forward order."""
+    for parent in stage.modules():
+        yield from (pair for pair in pairwise(parent.children()) if isinstance(pair[0], nn.Conv2d | BcosConv))
+
+
+def converted_resnet(rules: Rules = TO_BCOS) -> BcosNetwork:
+    """Build the network that `distil` returns, at random weights. Its head only pools, with no classifier."""
     head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    return BcosNetwork(stages | {"head": head}).eval().requires_grad_(False)
+    network = BcosNetwork(resnet_stages(resnet18()) | {"head": head})
+    replace_layers(network, rules)
+    return network.eval().requires_grad_(False)
 
 
-def converted_resnet() -> BcosNetwork:
-    """The shape of what `distil` returns, at random weights."""
-    return _skeleton(BcosConv, Gain)
-
-
-def _plain(inputs: int, outputs: int, side: int, stride: int) -> nn.Module:
-    return nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False)
+def _conv_shape(conv: nn.Conv2d) -> tuple[int, int, int, int]:
+    """Return the inputs, outputs, side and stride of the layer that replaces `conv`."""
+    inputs = 6 if conv.in_channels == 3 else conv.in_channels
+    return inputs, conv.out_channels, conv.kernel_size[0], conv.stride[0]
 
 
 @torch.no_grad()
 def absorb_biases(model: Model, images: Tensor) -> BcosNetwork:
-    r"""A ResNet-18 with no bias (B = 1) that imitates `model`.
+    r"""Return a ResNet-18 with no bias (B = 1) and no classifier, whose features imitate those of `model`.
 
     Each batch norm is merged into its convolution, which leaves a shift b. A pixel's six channels sum to 3,
     so the stem takes b exactly. Elsewhere ridge regression finds the direction a with
     :math:`a \cdot p \approx 1` on the patches p of `images`, and the kernel gains :math:`b\,a^T`.
-    """
-    source = torchvision.models.resnet18()
-    wanted = {key: value.shape for key, value in source.state_dict().items() if not key.startswith("fc.")}
-    given = {key: value for key, value in model.network.state_dict().items() if not key.startswith("fc.")}
-    if wanted != {key: value.shape for key, value in given.items()}:
-        raise InputError(f"Only a ResNet-18 can be converted, not {model.name}. Use resnet18.a1_in1k.")
-    source.load_state_dict(given, strict=False)
-    stages = nn.Sequential(*resnet_stages(source.to(images)).values())
-    network = _skeleton(_plain, nn.Identity).to(images)
 
-    shifts: dict[Any, Tensor] = {}
-    for (old, name, after), (new, _, _) in zip(
-        conv_norm_pairs(stages), conv_norm_pairs(network), strict=True
-    ):
-        norm, conv = getattr(old, after), getattr(new, name)
+    Args:
+        model: A ResNet-18 from `load_model`.
+        images: Typical images in [0, 1], as (N, 3, H, W).
+    """
+    source = resnet18()
+    shapes = {key: value.shape for key, value in source.state_dict().items() if not key.startswith("fc.")}
+    weights = {key: value for key, value in model.network.state_dict().items() if not key.startswith("fc.")}
+    if shapes != {key: value.shape for key, value in weights.items()}:
+        raise InputError(f"Only a ResNet-18 can be converted, not {model.name}. Use resnet18.a1_in1k.")
+    source.load_state_dict(weights, strict=False)
+    stages = nn.Sequential(*resnet_stages(source.to(images)).values())
+    network = converted_resnet(_TO_BIAS_FREE).to(images)
+
+    shifts: dict[nn.Module, Tensor] = {}
+    for (old, norm), (conv, _) in zip(conv_norm_pairs(stages), conv_norm_pairs(network), strict=True):
         scale = norm.weight / (norm.running_var + norm.eps).sqrt()
-        kernel = getattr(old, name).weight * scale[:, None, None, None]
+        kernel = old.weight * scale[:, None, None, None]
         shift = norm.bias - scale * norm.running_mean
         if conv.in_channels == 6:
-            mean, std = model.mean.to(images), model.std.to(images)
+            mean = model.mean.to(images)
+            std = model.std.to(images)
             kernel = torch.cat([kernel * (1 - mean) / std, -kernel * mean / std], 1)
             kernel[:, :, 3, 3] += shift[:, None] / 3
         elif conv.kernel_size == (1, 1):  # a shortcut feeds the same ReLU as the convolution before it
@@ -123,9 +132,15 @@ def _some_patches(features: Tensor, stride: int, count: int) -> Tensor:
 def distil(
     teacher: BcosNetwork, images: Tensor, effort: float = 1.0, snapshots: fitting.Checkpoints | None = None
 ) -> BcosNetwork:
-    """A network with B = 2 that imitates `absorb_biases`'s. It learns one stage at a time, from the outputs
-    of its own finished stages to the teacher's. `effort` multiplies the steps. With `snapshots`, an
-    interrupted run goes on after its last finished stage.
+    """Return a B-cos network (B = 2) that imitates `teacher`.
+
+    It learns one stage at a time, from the outputs of its own finished stages to the teacher's.
+
+    Args:
+        teacher: The result of `absorb_biases`.
+        images: Training images in [0, 1], as (N, 3, H, W). They need no labels.
+        effort: It multiplies the number of steps.
+        snapshots: Where checkpoints are kept, so that an interrupted run resumes after its last full stage.
     """
     student = converted_resnet().to(images)
     inputs = targets = six_channels(images).contiguous(memory_format=torch.channels_last)
@@ -146,24 +161,18 @@ def distil(
 
 
 @torch.no_grad()
-def _start(stage: nn.Module, taught: nn.Module, inputs: Tensor) -> None:
+def _start(stage: nn.Module, teacher: nn.Module, inputs: Tensor) -> None:
     """Take the teacher's directions, and the gains that bring each unit nearest to the teacher's."""
-    starts = {}
-    for (parent, name, after), (other, _, _) in zip(
-        conv_norm_pairs(stage), conv_norm_pairs(taught), strict=True
-    ):
-        conv, kernel = getattr(parent, name), getattr(other, name).weight
-        conv.weight.copy_(unit_rows(kernel))
-        starts[conv] = getattr(parent, after), kernel.flatten(1).norm(dim=1)
 
-    def match(conv: Any, given: tuple[Tensor], output: Tensor) -> None:
-        gain, lengths = starts[conv]
-        ratio = (output * conv.linear(given[0])).sum((0, 2, 3)) / output.square().sum((0, 2, 3))
+    def match(gain: Gain, lengths: Tensor, conv: BcosConv, inputs: tuple[Tensor], output: Tensor) -> None:
+        ratio = (output * conv.linear(inputs[0])).sum((0, 2, 3)) / output.square().sum((0, 2, 3))
         gain.weight.copy_((lengths * ratio.nan_to_num(1, 1, 1)).clamp_min(1e-6))
 
     with ExitStack() as hooks:
-        for conv in starts:
-            hooks.enter_context(conv.register_forward_hook(match))
+        for (conv, gain), (source, _) in zip(conv_norm_pairs(stage), conv_norm_pairs(teacher), strict=True):
+            conv.weight.copy_(unit_rows(source.weight))
+            lengths = source.weight.flatten(1).norm(dim=1)
+            hooks.enter_context(conv.register_forward_hook(partial(match, gain, lengths)))
         stage(inputs)
 
 

@@ -1,9 +1,10 @@
 """FaCT's C²-score (Parchami-Araghi et al., 2025): do a concept's regions look alike to another network?"""
 
 import math
-from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
@@ -12,13 +13,13 @@ from xaibook.errors import InputError
 LEAST_IMAGES = 5  # a concept with fewer is left out of the score
 
 
-def concept_consistency(features: Any, maps: Any, activations: Any, centre: Any = None) -> float:
-    r"""How alike one concept's regions are across images, from -1 to 1.
+def concept_consistency(
+    features: ArrayLike, maps: ArrayLike, activations: ArrayLike, centre: ArrayLike | None = None
+) -> float:
+    r"""Measure how alike one concept's regions are across images.
 
     .. math:: \frac{\sum_{I \ne J} S_I S_J \cos(e_I, e_J)}{\sum_{I \ne J} S_I S_J},
         \qquad e_I = \frac{\sum_p a_{Ip} H_{Ip}}{\sum_p a_{Ip}} - m, \qquad a = \max(A, 0)
-
-    An image with no positive pixel or no positive activation is skipped, and fewer than two images give NaN.
 
     Args:
         features: H, as (N, C, H, W), from an encoder such as DINOv2. If they are coarser than the maps,
@@ -27,13 +28,15 @@ def concept_consistency(features: Any, maps: Any, activations: Any, centre: Any 
         activations: S, the concept's strength in each image, as (N,).
         centre: m, the mean feature of the whole data set, as (C,). Without it, this is the *raw
             consistency*, which is high for any concept because all features share a direction.
+
+    Returns:
+        A value from -1 to 1. Images with no positive pixel or activation are skipped; under two give NaN.
     """
     features = features.detach() if isinstance(features, Tensor) else _numbers(features)
-    maps, activations = _numbers(maps), _numbers(activations)
-    if (features.ndim, maps.ndim, activations.ndim) != (4, 3, 1) or not (
-        len(features) == len(maps) == len(activations)
-    ):
-        shapes = ", ".join(str(tuple(each.shape)) for each in (features, maps, activations))
+    maps = _numbers(maps)
+    activations = _numbers(activations)
+    if (features.ndim, maps.ndim) != (4, 3) or not features.shape[:1] == maps.shape[:1] == activations.shape:
+        shapes = ", ".join(str(tuple(array.shape)) for array in (features, maps, activations))
         raise InputError(f"Give features (N, C, H, W), maps (N, H, W) and activations (N,), not {shapes}.")
     centre = maps.new_zeros(features.shape[1]) if centre is None else _numbers(centre)
     if centre.shape != features.shape[1:2]:
@@ -49,7 +52,7 @@ def region_means(features: Tensor, weights: Tensor) -> Tensor:
     """
     weights = _numbers(weights).flatten(2)
     batches = zip(features.split(8), weights.split(8), strict=True)  # whose doubles fit the processor's cache
-    sums = torch.cat([each @ some.cpu().double().flatten(2).mT for some, each in batches])
+    sums = torch.cat([weight @ batch.cpu().double().flatten(2).mT for batch, weight in batches])
     return _numbers(sums) / weights.sum(2, keepdim=True)
 
 
@@ -58,27 +61,25 @@ def mean_cosine(embeddings: Tensor, activations: Tensor) -> float:
     kept = ~embeddings.isnan().any(1) & (activations > 0)
     if kept.sum() < 2:
         return math.nan
-    embeddings, activations = embeddings[kept], activations.double()
-    strengths = activations[kept] / activations[kept].max()
-    weighted = functional.normalize(embeddings) * strengths[:, None]
+    strengths = activations[kept].double() / activations[kept].max().double()
+    weighted = functional.normalize(embeddings[kept]) * strengths[:, None]
     # Each image is paired with all those before it, which needs no table of N by N.
     pairs = (weighted[1:] * weighted.cumsum(0)[:-1]).sum()
     return float(pairs / (strengths[1:] * strengths.cumsum(0)[:-1]).sum())
 
 
-def _numbers(values: Any) -> Tensor:
-    found = torch.as_tensor(
-        values.detach().cpu() if isinstance(values, Tensor) else values, dtype=torch.double
-    )
-    if not found.isfinite().all():
+def _numbers(values: ArrayLike) -> Tensor:
+    on_cpu = values.detach().cpu() if isinstance(values, Tensor) else values
+    doubles = torch.as_tensor(on_cpu, dtype=torch.double)
+    if not doubles.isfinite().all():
         raise InputError("Consistency needs finite numbers. Leave out the images that have others.")
-    return found
+    return doubles
 
 
 def on_grid(maps: Tensor, grid: tuple[int, ...]) -> Tensor:
-    """The weight that the positive part of (N, H, W) maps puts on each cell of bilinearly enlarged features.
+    """Return the weight that the positive part of (N, H, W) maps puts on each cell of enlarged features.
 
-    Pulling the maps down by the transposed interpolation is equal to enlarging the features, and far cheaper.
+    Shrinking the maps by the transposed bilinear interpolation equals enlarging the features, and is cheaper.
     """
     sides = list(zip(grid, maps.shape[1:], strict=True))
     if any(coarse > fine for coarse, fine in sides):
@@ -91,7 +92,7 @@ def on_grid(maps: Tensor, grid: tuple[int, ...]) -> Tensor:
 
 
 def top_images(activations: Tensor) -> Tensor:
-    """Where a concept is scored, strongest first: the top 5% of its active images, or the top ten."""
+    """Return the images that score a concept, strongest first: the top 5% of its active ones, or ten."""
     ordered, places = activations.sort(descending=True, stable=True)
     positive = ordered[ordered > 0]
     threshold = min(positive.quantile(0.95), positive[10]) if len(positive) > 10 else 0
@@ -99,10 +100,10 @@ def top_images(activations: Tensor) -> Tensor:
 
 
 def random_map(side: int, generator: torch.Generator) -> Tensor:
-    """The random concept in one image: uniform noise above a uniform floor. Its sum is the activation."""
+    """Draw the random concept's map: uniform noise above a uniform floor. Its sum is the activation."""
     return torch.rand(side, side, generator=generator).maximum(torch.rand((), generator=generator))
 
 
-def c2_score(consistencies: Any, baseline: Any) -> Any:
-    """Each concept's consistency less the random concept's mean. The C²-score is their unweighted mean."""
-    return consistencies - baseline.mean()
+def c2_score(consistency: float, baseline: np.ndarray) -> float:
+    """Subtract the random concept's mean from a concept's consistency. The C²-score averages these."""
+    return consistency - baseline.mean()

@@ -12,7 +12,7 @@ from xaibook.papers.fact.traces import Fact, target_logits
 
 
 def saliency(model: Fact, codes: Tensor, target: int) -> Tensor:
-    r""":math:`\sum_p |\partial L / \partial U_{pj}|` for one image's codes, with the ordinary gradient."""
+    r"""Return :math:`\sum_p |\partial L / \partial U_{pj}|` for one image, by the ordinary gradient."""
     with frozen_eval(model):
         codes = codes.detach()[None].requires_grad_()
         (gradient,) = torch.autograd.grad(target_logits(model.logits(codes), [target]), codes)
@@ -20,7 +20,7 @@ def saliency(model: Fact, codes: Tensor, target: int) -> Tensor:
 
 
 def total_indices(function: Callable[[Tensor], Tensor], inputs: int, designs: int, seed: int) -> Tensor:
-    r"""Sobol's total indices by Jansen's estimator, as in CRAFT (Fel et al., 2023):
+    r"""Estimate Sobol's total indices by Jansen's method, as in CRAFT (Fel et al., 2023):
     :math:`T_j = \sum_n (y(M_n) - y(M^j_n))^2 / (2 N \operatorname{Var} y(M))`.
 
     M and M' are Halton designs on [0, 1], and :math:`M^j` is M with column j from M'.
@@ -34,13 +34,14 @@ def total_indices(function: Callable[[Tensor], Tensor], inputs: int, designs: in
 
 
 def sobol(model: Fact, codes: Tensor, target: int, designs: int, seed: int, batch_size: int = 16) -> Tensor:
-    """The total index of a factor on each concept. It costs `designs` passes for each active one."""
-    active, indices = codes.flatten(1).any(1), codes.new_zeros(len(codes))
+    """Return the total index of a factor on each concept. Each active one costs `designs` passes."""
+    active = codes.flatten(1).any(1)
+    indices = codes.new_zeros(len(codes))
 
     def logit(masks: Tensor) -> Tensor:
         factors = codes.new_zeros(len(masks), len(codes))
         factors[:, active] = masks.to(codes)
-        return in_batches(lambda some: model.logits(codes[None], some), factors, batch_size)[:, target]
+        return in_batches(lambda batch: model.logits(codes[None], batch), factors, batch_size)[:, target]
 
     if active.any():
         indices[active] = total_indices(logit, int(active.sum()), designs, seed)

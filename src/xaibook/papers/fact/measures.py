@@ -1,9 +1,8 @@
 """What a set of concepts is like: how large, how shared, how stable, and how much the model needs each."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
@@ -13,7 +12,7 @@ from xaibook.papers.fact.traces import Fact
 
 
 def count_for_share(values: Tensor) -> Tensor:
-    """For each row, the fewest entries that hold 80% of its positive sum, or NaN if that is 0.
+    """Count, for each row, the fewest entries that hold 80% of its positive sum, or give NaN if that is 0.
 
     Of a map, this is its *spatial extent* in pixels.
     """
@@ -23,9 +22,9 @@ def count_for_share(values: Tensor) -> Tensor:
     return torch.where(running[:, -1] > 0, counts.double(), torch.nan)
 
 
-def label_entropy(activations: Tensor, labels: Any) -> Tensor:
-    r""":math:`-\sum_c p_c \ln p_c` for each concept of (N, K), where :math:`p_c` is class c's share of its
-    activation. It is 0 for a concept of one class, and NaN for one that is never active.
+def label_entropy(activations: Tensor, labels: ArrayLike) -> Tensor:
+    r"""Return :math:`-\sum_c p_c \ln p_c` for each concept of (N, K), where :math:`p_c` is class c's share of
+    its activation. It is 0 for a concept of one class, and NaN for one that is never active.
     """
     classes = torch.as_tensor(labels).unique(return_inverse=True)[1]
     totals = functional.one_hot(classes).T.to(activations) @ activations.clamp_min(0)
@@ -33,9 +32,9 @@ def label_entropy(activations: Tensor, labels: Any) -> Tensor:
 
 
 def matched_cosines(first: Tensor, second: Tensor) -> Tensor:
-    """The cosine of each row of `first` with its partner in `second`, under the best one-to-one matching.
+    """Return each row's cosine with its partner in `second`, under the best one-to-one matching.
 
-    Their mean is the two dictionaries' *stability* (Fel et al., 2025).
+    Their mean is the two SAEs' *stability* (Fel et al., 2025).
     """
     cosines = (functional.normalize(first) @ functional.normalize(second).T).cpu()
     return cosines[linear_sum_assignment(cosines.numpy(), maximize=True)]
@@ -44,7 +43,7 @@ def matched_cosines(first: Tensor, second: Tensor) -> Tensor:
 def deletion_logits(
     model: Fact, codes: Tensor, importance: Tensor, removable: Tensor, steps: int, batch_size: int = 16
 ) -> Tensor:
-    """One image's logits, as (steps + 1, classes), as its `removable` concepts go, the most important first.
+    """Return one image's (steps + 1, classes) logits as its `removable` concepts go, most important first.
 
     Ties are broken by the global generator.
     """
@@ -54,4 +53,4 @@ def deletion_logits(
     factors = codes.new_ones(steps + 1, len(codes))
     for step, row in enumerate(factors):
         row[order[: round(step * len(order) / steps)]] = 0
-    return in_batches(lambda some: model.logits(codes[None], some), factors, batch_size)
+    return in_batches(lambda batch: model.logits(codes[None], batch), factors, batch_size)

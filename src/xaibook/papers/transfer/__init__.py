@@ -1,1 +1,1 @@
-"""The CNN-versus-transformer benchmark: seven families of network at one size."""
+"""The CNN-versus-transformer benchmark. `families` builds seven architectures at one size."""

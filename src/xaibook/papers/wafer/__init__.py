@@ -1,1 +1,1 @@
-"""The wafer-map audit: its four networks."""
+"""The wafer-map audit. `networks` builds its four classifiers; the rest is in the shared core."""

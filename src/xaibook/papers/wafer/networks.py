@@ -1,19 +1,17 @@
-"""The wafer-map audit's networks, built from timm's classes. The defaults are the paper's sizes.
-
-Each takes the data's channels, classes and side. `start` names the timm weights that training starts from.
-"""
+"""The wafer-map audit's networks, built from timm's classes. The defaults are the paper's sizes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import timm
 import torch
-from timm.models import DenseNet, SwinTransformer
+from timm.models import DenseNet, SwinTransformer, VisionTransformer
 from timm.models.resnet import BasicBlock
 from torch import Tensor, nn
 
-from xaibook.models.vit import start_from
-from xaibook.models.vit import vit as vit
+from xaibook.errors import InputError
+from xaibook.models.loading import load_model
+from xaibook.models.vit import init_with_waves
 
 
 class CBAM(nn.Module):
@@ -49,17 +47,25 @@ def resnet_cbam(
     head_dropout: float = 0.5,
     start: str | None = None,
 ) -> nn.Module:
-    """ResNet-18 with a CBAM after each stage. `width` is the first stage's, and doubles with each."""
+    """Return a ResNet-18 with a CBAM after each stage.
+
+    Args:
+        channels, classes, side: The data's channels, number of classes and image side.
+        width: The first stage's channels, which double with each stage.
+        head_dropout: The dropout before the classifier.
+        start: The name of timm weights to start from.
+    """
     widths = [width * 2**stage for stage in range(4)]
-    network: Any = timm.create_model(
+    network = timm.create_model(
         "resnet18", in_chans=channels, num_classes=classes, channels=widths, drop_rate=head_dropout
     )
     if width != 64:  # timm's stem has 64 channels whatever the stages have
-        network.conv1, network.bn1 = nn.Conv2d(channels, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width)
-        network.layer1[0] = BasicBlock(width, width)
-    start_from(network, start)
-    for stage, its_width in enumerate(widths, 1):
-        network.get_submodule(f"layer{stage}").append(CBAM(its_width))
+        network.conv1 = nn.Conv2d(channels, width, 7, 2, 3, bias=False)
+        network.bn1 = nn.BatchNorm2d(width)
+        network.set_submodule("layer1.0", BasicBlock(width, width))
+    _start_from(network, start)
+    for stage, stage_width in zip(("layer1", "layer2", "layer3", "layer4"), widths, strict=True):
+        getattr(network, stage).append(CBAM(stage_width))
     return network
 
 
@@ -73,9 +79,60 @@ def densenet(
     head_dropout: float = 0.5,
     start: str | None = None,
 ) -> nn.Module:
-    """DenseNet-121, or one with a lower `growth` rate or fewer layers in its four blocks."""
-    network = DenseNet(growth, tuple(depths), classes, channels, drop_rate=head_dropout)
-    return start_from(network, start)
+    """Return a DenseNet, by default DenseNet-121.
+
+    Args:
+        channels, classes, side: The data's channels, number of classes and image side.
+        growth: The growth rate: the channels that each layer adds.
+        depths: The layers of each dense block.
+        head_dropout: The dropout before the classifier.
+        start: The name of timm weights to start from.
+    """
+    return _start_from(DenseNet(growth, tuple(depths), classes, channels, drop_rate=head_dropout), start)
+
+
+def vit(
+    channels: int,
+    classes: int,
+    side: int,
+    *,
+    patch: int = 4,
+    width: int = 192,
+    depth: int = 12,
+    heads: int = 3,
+    mlp_ratio: float = 4.0,
+    dropout: float = 0.1,
+    head_dropout: float = 0.3,
+    positions: Literal["random", "waves"] = "random",
+    start: str | None = None,
+) -> nn.Module:
+    """Return a vision transformer, by default ViT-Tiny.
+
+    Args:
+        channels, classes, side: The data's channels, number of classes and image side.
+        patch: A patch's side in pixels.
+        width, depth, heads: The tokens' width, and the numbers of blocks and of attention heads.
+        mlp_ratio: The MLPs' hidden width over the tokens'.
+        dropout: The dropout on the position embedding, the attention and the projections.
+        head_dropout: The dropout before the classifier.
+        positions: "waves" starts from sines and larger patch weights, for a short training run.
+        start: The name of timm weights to start from.
+    """
+    network = VisionTransformer(
+        side,
+        patch,
+        channels,
+        classes,
+        embed_dim=width,
+        depth=depth,
+        num_heads=heads,
+        mlp_ratio=mlp_ratio,
+        drop_rate=head_dropout,
+        pos_drop_rate=dropout,
+        proj_drop_rate=dropout,
+        attn_drop_rate=dropout,
+    )
+    return _start_from(init_with_waves(network) if positions == "waves" else network, start)
 
 
 def swin(
@@ -92,7 +149,18 @@ def swin(
     head_dropout: float = 0.3,
     start: str | None = None,
 ) -> nn.Module:
-    """Swin-Tiny. `width` and `heads` are the first stage's, and double with each."""
+    """Return a Swin transformer, by default Swin-Tiny.
+
+    Args:
+        channels, classes, side: The data's channels, number of classes and image side.
+        width, heads: The first stage's token width and attention heads, which double with each stage.
+        depths: The blocks of each stage.
+        window: An attention window's side, in tokens.
+        mlp_ratio: The MLPs' hidden width over the tokens'.
+        drop_path: The rate of stochastic depth.
+        head_dropout: The dropout before the classifier.
+        start: The name of timm weights to start from.
+    """
     network = TwiceNormedSwin(
         side,
         in_chans=channels,
@@ -105,4 +173,19 @@ def swin(
         drop_rate=head_dropout,
         drop_path_rate=drop_path,
     )
-    return start_from(network, start)
+    return _start_from(network, start)
+
+
+def _start_from(network: nn.Module, start: str | None) -> nn.Module:
+    """Copy every weight of `start` but the classifier's, and the stem's if the data has other channels."""
+    if start is None:
+        return network
+    source = load_model(start).network
+    if isinstance(network, VisionTransformer) and isinstance(source, VisionTransformer):
+        source.set_input_size(img_size=network.patch_embed.img_size)  # which resamples its positions
+    shapes = {key: value.shape for key, value in network.state_dict().items()}
+    fitting = {key: value for key, value in source.state_dict().items() if shapes.get(key) == value.shape}
+    if len(shapes) - len(fitting) > 3:
+        raise InputError(f"The weights of {start} do not fit this network. Use its size, or omit `start`.")
+    network.load_state_dict(fitting, strict=False)
+    return network
