@@ -1,4 +1,4 @@
-"""Small B-cos networks with a dictionary in them."""
+"""Small B-cos networks with a sparse autoencoder in them."""
 
 import torch
 from torch import nn

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from xaibook.models.loading import load_model
     from xaibook.own.run import audit_report
     from xaibook.papers.ascent.model import ConceptModel
-    from xaibook.papers.fact.consistency import concept_consistency
+    from xaibook.papers.fact.measures import concept_consistency
     from xaibook.papers.fact.traces import Fact
     from xaibook.publish.chapter import Chapter
 
@@ -46,7 +46,7 @@ _HOMES = {
     "XaibookError": "errors",
     "audit": "experiments.audit",
     "audit_report": "own.run",
-    "concept_consistency": "papers.fact.consistency",
+    "concept_consistency": "papers.fact.measures",
     "explain": "explainers.explain",
     "load_dataset": "datasets.catalog",
     "load_model": "models.loading",

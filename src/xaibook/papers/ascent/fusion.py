@@ -1,18 +1,140 @@
-"""What ASCENT-ViT adds to a backbone's tokens, in its paper and in its code, and what its controls add."""
+"""What ASCENT-ViT (Sinha et al., 2025) adds to a backbone's tokens: a multi-scale encoder, deformable
+attention over its maps, and their fusion, as in its paper, in its code and in our controls.
+"""
 
+import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 import torch
 from timm.layers import Attention, Mlp
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import grid_sample, interpolate, pad
 
+from xaibook.errors import InputError
 from xaibook.models.model import parameter_count
-from xaibook.papers.ascent.deformable import DeformableAttention
-from xaibook.papers.ascent.pyramid import Encoder, Noise
 
+PyramidSource = Literal["learned", "frozen", "noise", "one_scale"]
 Form = Literal["none", "paper", "code", "mlp", "self_attention", "scaled"]
 SAMPLES = 12  # of each head, over all levels
+
+
+def level_sides(side: int) -> list[int]:
+    """Return the sides of the three maps, for an image of `side` pixels."""
+    return [-(-side // stride) for stride in (8, 16, 32)]
+
+
+class Encoder(nn.Module):
+    r"""The multi-scale encoder (MSE): :math:`c_l = \mathrm{ReLU}(W_l f_l + b_l) + e_l` at strides 8, 16, 32.
+
+    It is a small CNN. "frozen" keeps its first, random weights; "one_scale" gives only the middle map.
+    """
+
+    def __init__(self, channels: int, side: int, width: int, stem: int, source: PyramidSource) -> None:
+        super().__init__()
+        self.side = side
+        self.first = 1 if source == "one_scale" else 0
+        widths = [stem, 2 * stem, 4 * stem, 4 * stem][: 4 - self.first]
+        self.sides = level_sides(side)[self.first : len(widths) - 1]
+        self.stem = nn.Sequential(
+            _unit(channels, stem, 2), _unit(stem, stem, 1), _unit(stem, stem, 1), nn.MaxPool2d(3, 2, 1)
+        )
+        self.stages = nn.ModuleList(_unit(inputs, outputs, 2) for inputs, outputs in pairwise(widths))
+        self.projections = nn.ModuleList(nn.Conv2d(inputs, width, 1) for inputs in widths[1 + self.first :])
+        self.levels = nn.Parameter(torch.randn(len(self.sides), width))
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+        self.requires_grad_(source != "frozen")
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        """Return each map as (B, side, side, D)."""
+        if images.shape[-1] != self.side:
+            images = interpolate(images, self.side, mode="bilinear", antialias=images.shape[-1] > self.side)
+        features = [self.stem(images.contiguous(memory_format=torch.channels_last))]
+        for stage in self.stages:
+            features.append(stage(features[-1]))
+        stages = zip(self.projections, features[1 + self.first :], strict=True)
+        maps = [project(stage).relu_().permute(0, 2, 3, 1) for project, stage in stages]
+        return [cells + level.to(cells.dtype) for cells, level in zip(maps, self.levels, strict=True)]
+
+
+class Noise(nn.Module):
+    """Maps of the encoder's shapes that never saw the image: drawn anew in training, and fixed in tests."""
+
+    def __init__(self, side: int, width: int) -> None:
+        super().__init__()
+        self.sides = level_sides(side)
+        self.levels = nn.Parameter(torch.randn(len(self.sides), width))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        generator = None if self.training else torch.Generator().manual_seed(0)
+        noise = [torch.randn(side, side, self.levels.shape[1], generator=generator) for side in self.sides]
+        maps = [cells.to(level) + level for cells, level in zip(noise, self.levels, strict=True)]
+        return [cells.expand(len(images), -1, -1, -1) for cells in maps]
+
+
+def _unit(inputs: int, outputs: int, stride: int) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(True))
+
+
+class DeformableAttention(nn.Module):
+    r"""Multi-scale deformable attention (MSDA): a query chooses a few points of each map, and their weights.
+
+    :math:`W_o \big[\sum_{l,k} a_{mlk}(q)\, (W_v c_l)_m (p + o_{mlk}(q))\big]_m` for heads m, levels l and
+    points k (Zhu et al., 2021). The reference p is the middle of the query's own cell.
+    """
+
+    def __init__(self, width: int, heads: int, levels: int, points: int) -> None:
+        super().__init__()
+        if width % heads:
+            raise InputError(f"{heads} heads do not divide tokens of width {width}. Choose a divisor.")
+        self.shape = heads, levels, points
+        self.offsets = nn.Linear(width, heads * levels * points * 2)
+        self.weights = nn.Linear(width, heads * levels * points)
+        self.values = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
+        for layer in (self.offsets, self.weights, self.values, self.output):
+            nn.init.zeros_(layer.weight)
+            nn.init.zeros_(layer.bias)
+        for layer in (self.values, self.output):
+            nn.init.xavier_uniform_(layer.weight)
+        # Each head starts on a ray of its own, with its points one cell apart.
+        angles = torch.arange(heads) * 2 * math.pi / heads
+        rays = torch.stack([angles.cos(), angles.sin()], 1)
+        rays = rays / rays.abs().amax(1, keepdim=True)
+        steps = torch.arange(1, points + 1).expand(levels, points)
+        self.offsets.bias.data = (rays[:, None, None] * steps[..., None]).flatten()
+
+    def sampling(self, queries: Tensor, sides: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Return, for a square grid of queries, (B, N, heads, levels, points, 2) places as x, y in shares of
+        the image's side, and their weights, which sum to 1 for each head."""
+        grid = math.isqrt(queries.shape[1])
+        middles = (torch.arange(grid, device=queries.device) + 0.5) / grid
+        references = torch.cartesian_prod(middles, middles).flip(1)[:, None, None, None]
+        cells = torch.tensor(sides, device=queries.device)[:, None, None]
+        places = references + self.offsets(queries).unflatten(2, (*self.shape, 2)) / cells
+        weights = self.weights(queries).unflatten(2, (self.shape[0], -1)).softmax(-1, dtype=places.dtype)
+        return places, weights.unflatten(3, self.shape[1:])
+
+    def forward(self, queries: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        """Attend from (B, N, D) queries to a (B, side, side, D) map for each level."""
+        places, weights = self.sampling(queries, [cells.shape[1] for cells in maps])
+        # From here on, each head is one entry of the batch.
+        grids = (2 * places - 1).transpose(1, 2).flatten(0, 1)
+        weights = weights.transpose(1, 2).flatten(0, 1)
+        sums = []
+        for level, cells in enumerate(maps):
+            values = self.values(cells).permute(0, 3, 1, 2).unflatten(1, (self.shape[0], -1)).flatten(0, 1)
+            # With the queries innermost, the sum over points adds whole rows.
+            grid = grids[:, :, level].transpose(1, 2).contiguous()
+            sampled = grid_sample(values.to(grid.dtype), grid, align_corners=False)
+            sums.append((sampled * weights[:, None, :, level].transpose(2, 3).contiguous()).sum(2))
+        return self.output(torch.stack(sums).sum(0).view(len(queries), -1, queries.shape[1]).transpose(1, 2))
 
 
 class Fusion(nn.Module):

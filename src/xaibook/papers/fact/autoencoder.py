@@ -62,7 +62,7 @@ def training_vectors(network: BcosNetwork, layer: str, images: Tensor) -> Tensor
     return vectors.take_along_dim(chosen[..., None], 1).flatten(0, 1)
 
 
-def dictionary_loss(sae: Dictionary, vectors: Tensor, dead: Tensor) -> tuple[Tensor, Tensor]:
+def sae_loss(sae: Dictionary, vectors: Tensor, dead: Tensor) -> tuple[Tensor, Tensor]:
     r"""Return the loss and the concepts that fired. The loss is :math:`\|f - \hat f\|^2`, plus 1/32 of the
     share of that error which the `dead` concepts fail to explain (Gao et al., 2025).
     """
@@ -81,7 +81,7 @@ def dictionary_loss(sae: Dictionary, vectors: Tensor, dead: Tensor) -> tuple[Ten
     return loss, chosen[values > 0]
 
 
-def train_dictionary(
+def train_sae(
     sae: Dictionary,
     vectors: Tensor,
     steps: int,
@@ -111,7 +111,7 @@ def train_dictionary(
         state["order"] = order[batch:]
         state["last_fired"] = state["last_fired"].to(device)
         dead = step - state["last_fired"] > epoch_steps / 2
-        value, fired = dictionary_loss(sae, vectors[order[:batch]].to(device) / scale, dead)
+        value, fired = sae_loss(sae, vectors[order[:batch]].to(device) / scale, dead)
         state["last_fired"][fired] = step + 1
         return value
 

@@ -9,8 +9,7 @@ from torch.nn.functional import cross_entropy, layer_norm
 import xaibook as xb
 from xaibook.models.dino import NAME, load_dino
 from xaibook.models.model import parameter_count
-from xaibook.papers.ascent.digit_transformer import QuickDropout
-from xaibook.papers.ascent.fusion import make_fusion
+from xaibook.papers.ascent.fusion import Encoder, make_fusion
 from xaibook.papers.ascent.heads import (
     AttentionHead,
     BottleneckHead,
@@ -18,7 +17,7 @@ from xaibook.papers.ascent.heads import (
     ConceptStream,
     ConceptTargets,
 )
-from xaibook.papers.ascent.pyramid import Encoder
+from xaibook.papers.ascent.model import QuickDropout
 from xaibook.papers.transfer.families import small
 
 SMALL = {"depth": 1, "embed_dim": 32, "num_heads": 2}

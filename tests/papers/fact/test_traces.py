@@ -46,7 +46,7 @@ def errors(model, image, concepts=None):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float, 1e-4), (torch.double, 1e-10)])
 @pytest.mark.parametrize("layer", ["early", "late"])
 @pytest.mark.parametrize("channels", [False, True])
-def test_the_sums_close(layer, channels, dtype, tolerance):
+def test_the_contributions_are_complete(layer, channels, dtype, tolerance):
     model = xb.Fact(small_bcos(), layer).to(dtype) if channels else small_fact(layer, dtype)
     found = errors(model, random_images(1)[0].to(dtype))
     assert all(error < tolerance for error in found.values()), found

@@ -6,7 +6,7 @@ from transformers import DeformableDetrConfig
 from transformers.models.deformable_detr import modeling_deformable_detr as detr
 
 import xaibook as xb
-from xaibook.papers.ascent.deformable import DeformableAttention
+from xaibook.papers.ascent.fusion import DeformableAttention
 
 THEIR_NAMES = {
     "offsets": "sampling_offsets",

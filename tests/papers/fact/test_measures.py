@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import transformers
 from bcos_helpers import small_fact
 from helpers import random_images
 from hypothesis import given
@@ -12,8 +13,17 @@ from scipy import stats
 from torch.nn import functional
 
 import xaibook as xb
-from xaibook.papers.fact.consistency import c2_score, random_map, top_images
-from xaibook.papers.fact.measures import count_for_share, deletion_logits, label_entropy, matched_cosines
+from xaibook.papers.fact.measures import (
+    c2_score,
+    clip_describer,
+    count_for_share,
+    deletion_logits,
+    label_entropy,
+    matched_cosines,
+    random_map,
+    top_images,
+    word_scores,
+)
 
 # A case worked out by hand: three images of two channels, two concepts and a random one.
 FEATURES = [
@@ -141,3 +151,32 @@ def test_at_the_last_layer_a_deletion_costs_exactly_the_contribution():
     torch.testing.assert_close(found[-1], shares.max())
     tied = [deletion_logits(model, codes[0], 0 * shares, removable, 4) for _ in range(2)]
     assert not torch.equal(*tied)
+
+
+def test_a_concept_gets_its_own_word_and_not_the_commonest():
+    words = torch.tensor([[0.6, 0.39, 0.01]] * 2 + [[0.6, 0.01, 0.39]] * 2).double()
+    scores = word_scores(torch.tensor([[2.0, 0], [1, 0], [0, 1], [0, 2]]), words, top=2)
+    assert scores.argmax(1).tolist() == [1, 2]
+    own, other = ((1 - 0.998 * (1 - q)) * (1 - 0.97 * (1 - q)) for q in (0.39, 0.01))
+    assert scores[0].tolist() == pytest.approx(
+        np.log([1, *np.divide([own, other], (own + other) / 2)]), abs=1e-4
+    )
+
+
+def test_clips_words_are_transformers_own_at_a_temperature_of_ten(tmp_path):
+    tokens = ["<|startoftext|>", "<|endoftext|>", *"abc", *(f"{letter}</w>" for letter in "abc")]
+    tokeniser = transformers.CLIPTokenizer({token: at for at, token in enumerate(tokens)}, [])
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(
+        text_config=small | {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1},
+        vision_config=small | {"image_size": 16, "patch_size": 8},
+        logit_scale_init_value=float(np.log(10)),
+    )
+    clip, words, images = transformers.CLIPModel(config).eval(), ["a", "cab", "bc"], random_images(2)
+    clip.save_pretrained(tmp_path)
+    tokeniser.save_pretrained(tmp_path)
+    prepare = transformers.CLIPImageProcessor(do_resize=False, do_center_crop=False, do_rescale=False)
+    inputs = {**tokeniser(words, padding=True, return_tensors="pt"), **prepare(images, return_tensors="pt")}
+    found = clip_describer(str(tmp_path), words, torch.device("cpu"))(images)
+    torch.testing.assert_close(found, clip(**inputs).logits_per_image.softmax(1))
+    assert found.std(1).min() > 0.01

@@ -1,20 +1,16 @@
-"""CRP, CRAFT, the rival rankings and the naming, against closed forms and other libraries."""
+"""CRP, CRAFT and the rival rankings, against closed forms and other libraries."""
 
 import numpy as np
 import pytest
 import timm
 import torch
-import transformers
 from bcos_helpers import small_fact
 from helpers import random_images, small_cnn
 from sklearn.decomposition import non_negative_factorization
 from torch.nn import functional
 
 import xaibook as xb
-from xaibook.papers.fact.craft import Craft, crops
-from xaibook.papers.fact.crp import Crp
-from xaibook.papers.fact.importance import saliency, sobol, total_indices
-from xaibook.papers.fact.naming import clip_describer, word_scores
+from xaibook.papers.fact.baselines import Craft, Crp, crops, saliency, sobol, total_indices
 
 
 def small_resnet():
@@ -113,32 +109,3 @@ def test_under_a_linear_head_the_rival_rankings_have_closed_forms():
     torch.testing.assert_close(sobol(model, codes[0], 1, 512, 0), expected, atol=0.03, rtol=0)
     slopes = model.dictionary.decoder @ model.back[0][2].weight[1]
     torch.testing.assert_close(saliency(model, codes[0], 1), slopes.abs())
-
-
-def test_a_concept_gets_its_own_word_and_not_the_commonest():
-    words = torch.tensor([[0.6, 0.39, 0.01]] * 2 + [[0.6, 0.01, 0.39]] * 2).double()
-    scores = word_scores(torch.tensor([[2.0, 0], [1, 0], [0, 1], [0, 2]]), words, top=2)
-    assert scores.argmax(1).tolist() == [1, 2]
-    own, other = ((1 - 0.998 * (1 - q)) * (1 - 0.97 * (1 - q)) for q in (0.39, 0.01))
-    assert scores[0].tolist() == pytest.approx(
-        np.log([1, *np.divide([own, other], (own + other) / 2)]), abs=1e-4
-    )
-
-
-def test_clips_words_are_transformers_own_at_a_temperature_of_ten(tmp_path):
-    tokens = ["<|startoftext|>", "<|endoftext|>", *"abc", *(f"{letter}</w>" for letter in "abc")]
-    tokeniser = transformers.CLIPTokenizer({token: at for at, token in enumerate(tokens)}, [])
-    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.CLIPConfig(
-        text_config=small | {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1},
-        vision_config=small | {"image_size": 16, "patch_size": 8},
-        logit_scale_init_value=float(np.log(10)),
-    )
-    clip, words, images = transformers.CLIPModel(config).eval(), ["a", "cab", "bc"], random_images(2)
-    clip.save_pretrained(tmp_path)
-    tokeniser.save_pretrained(tmp_path)
-    prepare = transformers.CLIPImageProcessor(do_resize=False, do_center_crop=False, do_rescale=False)
-    inputs = {**tokeniser(words, padding=True, return_tensors="pt"), **prepare(images, return_tensors="pt")}
-    found = clip_describer(str(tmp_path), words, torch.device("cpu"))(images)
-    torch.testing.assert_close(found, clip(**inputs).logits_per_image.softmax(1))
-    assert found.std(1).min() > 0.01

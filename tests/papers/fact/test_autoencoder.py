@@ -8,50 +8,50 @@ from torch.nn import functional
 
 import xaibook as xb
 from xaibook.papers.fact import autoencoder as module
-from xaibook.papers.fact.autoencoder import Dictionary, dictionary_loss, train_dictionary, training_vectors
+from xaibook.papers.fact.autoencoder import Dictionary, sae_loss, train_sae, training_vectors
 from xaibook.papers.fact.bcos import six_channels
 from xaibook.papers.fact.measures import matched_cosines
 
 
 @given(st.integers(1, 12), st.floats(0.01, 100))
 def test_i6_codes_are_sparse_and_scale_with_the_features(k, scale):
-    dictionary, features = Dictionary(5, 12, k).double(), torch.randn(2, 5, 3, 4).double()
-    codes = dictionary.encode(features)
-    scores = torch.einsum("kc,nchw->nkhw", dictionary.encoder, features).relu()
+    sae, features = Dictionary(5, 12, k).double(), torch.randn(2, 5, 3, 4).double()
+    codes = sae.encode(features)
+    scores = torch.einsum("kc,nchw->nkhw", sae.encoder, features).relu()
     assert (codes > 0).sum(1).max() <= k
     torch.testing.assert_close(codes, scores * (scores >= scores.sort(1).values[:, -k, None]))
-    torch.testing.assert_close(dictionary.encode(scale * features), scale * codes)
+    torch.testing.assert_close(sae.encode(scale * features), scale * codes)
 
 
 def test_training_finds_planted_directions_and_keeps_i6():
     planted = functional.normalize(torch.randn(12, 32))
     vectors = 50 * (torch.rand(4000, 2, 1).add(0.5) * planted[torch.randint(12, (4000, 2))]).sum(1)
-    dictionary = Dictionary(32, 24, 2)
-    assert matched_cosines(planted, dictionary.decoder.detach()).mean() < 0.5
-    train_dictionary(dictionary, vectors, 400, 128, 0.03)
-    assert matched_cosines(planted, dictionary.decoder).mean() > 0.95
-    torch.testing.assert_close(dictionary.decoder.norm(dim=1), torch.ones(24))
+    sae = Dictionary(32, 24, 2)
+    assert matched_cosines(planted, sae.decoder.detach()).mean() < 0.5
+    train_sae(sae, vectors, 400, 128, 0.03)
+    assert matched_cosines(planted, sae.decoder).mean() > 0.95
+    torch.testing.assert_close(sae.decoder.norm(dim=1), torch.ones(24))
 
 
 def test_the_loss_by_hand_and_dead_concepts_learn_only_from_its_second_term():
-    dictionary = Dictionary(2, 2, 1)
-    dictionary.load_state_dict({"encoder": torch.tensor([[1, 0], [0, 0.5]]), "decoder": torch.eye(2)})
+    sae = Dictionary(2, 2, 1)
+    sae.load_state_dict({"encoder": torch.tensor([[1, 0], [0, 0.5]]), "decoder": torch.eye(2)})
     vectors = torch.tensor([[4.0, 1.0], [4.0, 3.0]])  # the errors are (0, 1) and (0, 3)
     for dead, expected in ((False, 5), (True, 5 + (0.25 + 2.25) / 2 / 32)):
-        loss, fired = dictionary_loss(dictionary, vectors, torch.tensor([False, dead]))
+        loss, fired = sae_loss(sae, vectors, torch.tensor([False, dead]))
         assert (loss.item(), fired.tolist()) == (pytest.approx(expected), [0, 0])
-        assert torch.autograd.grad(loss, dictionary.encoder)[0][1].any() == dead
+        assert torch.autograd.grad(loss, sae.encoder)[0][1].any() == dead
 
 
 def test_the_most_accurate_of_eight_checkpoints_is_kept():
-    dictionary, seen, scores = Dictionary(4, 8, 2), [], [0, 1, 5, 2, 0, 0, 0, 3]
+    sae, seen, scores = Dictionary(4, 8, 2), [], [0, 1, 5, 2, 0, 0, 0, 3]
 
     def accuracy():
-        seen.append(dictionary.encoder.detach().clone())
+        seen.append(sae.encoder.detach().clone())
         return scores[len(seen) - 1]
 
-    train_dictionary(dictionary, torch.randn(50, 4), 32, 16, 0.01, accuracy)
-    assert [torch.equal(dictionary.encoder, each) for each in seen] == [score == 5 for score in scores]
+    train_sae(sae, torch.randn(50, 4), 32, 16, 0.01, accuracy)
+    assert [torch.equal(sae.encoder, each) for each in seen] == [score == 5 for score in scores]
 
 
 def test_with_no_usable_accuracy_the_last_weights_are_kept():
@@ -60,7 +60,7 @@ def test_with_no_usable_accuracy_the_last_weights_are_kept():
     def trained(accuracy):
         torch.manual_seed(0)
         sae = Dictionary(4, 8, 2)
-        train_dictionary(sae, vectors, 16, 16, 0.01, accuracy)
+        train_sae(sae, vectors, 16, 16, 0.01, accuracy)
         return sae.state_dict()
 
     torch.testing.assert_close(trained(lambda: torch.nan), trained(None), atol=0, rtol=0)
@@ -81,4 +81,4 @@ def test_bad_input_is_refused():
     with pytest.raises(xb.XaibookError, match="Choose k from 1 to 8"):
         Dictionary(4, 8, 9)
     with pytest.raises(xb.XaibookError, match="all zero"):
-        train_dictionary(Dictionary(4, 8, 2), torch.zeros(9, 4), 1, 4, 0.1)
+        train_sae(Dictionary(4, 8, 2), torch.zeros(9, 4), 1, 4, 0.1)
