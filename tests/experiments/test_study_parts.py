@@ -124,14 +124,14 @@ def test_an_interrupted_dictionary_goes_on_to_the_same_weights(monkeypatch):
     def trained(snapshots):
         with global_seed(0):
             found = dictionary.Dictionary(8, 32, 2)
-            dictionary.train_dictionary(
+            dictionary.train_sae(
                 found, vectors, 16, 20, 0.01, lambda: -found.encoder.sum().abs().item(), snapshots
             )
         return found.state_dict()
 
     expected = trained(None)
     monkeypatch.setattr(fitting, "SNAPSHOT_SECONDS", -1)
-    calls = interrupted_at(6, dictionary, "dictionary_loss", monkeypatch)
+    calls = interrupted_at(6, dictionary, "sae_loss", monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         trained(Snapshots())
     torch.testing.assert_close(trained(Snapshots()), expected, atol=0, rtol=0)

@@ -10,8 +10,8 @@ from study_helpers import AT, BACKBONE, ENCODER
 
 import xaibook as xb
 from xaibook.experiments.studies import make_study
-from xaibook.papers.fact.consistency import top_images
 from xaibook.papers.fact.dictionary_study import from_cache
+from xaibook.papers.fact.measures import top_images
 
 CPU = torch.device("cpu")
 

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from xaibook.datasets.sample import Dataset
 from xaibook.experiments.parts import PartResult, in_parts, split
-from xaibook.papers.fact.consistency import LEAST_IMAGES, on_grid, top_images
-from xaibook.papers.fact.craft import Craft
-from xaibook.papers.fact.crp import Crp
-from xaibook.papers.fact.measures import count_for_share
+from xaibook.papers.fact.baselines import Craft, Crp
+from xaibook.papers.fact.measures import LEAST_IMAGES, count_for_share, on_grid, top_images
 from xaibook.papers.fact.passes import batches, over
 from xaibook.seeding import derive_seed, global_seed
 

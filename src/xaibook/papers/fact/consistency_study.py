@@ -21,7 +21,8 @@ from xaibook.experiments.studies import Outcome, StudyLoader
 from xaibook.models import dino
 from xaibook.models.loading import load_model
 from xaibook.papers.fact.concept_tracing import ALL, ConceptSource, Selection, Tracer, by_photo
-from xaibook.papers.fact.consistency import (
+from xaibook.papers.fact.dictionary_study import OnBackbone, from_cache
+from xaibook.papers.fact.measures import (
     LEAST_IMAGES,
     c2_score,
     concept_consistency,
@@ -31,7 +32,6 @@ from xaibook.papers.fact.consistency import (
     region_means,
     top_images,
 )
-from xaibook.papers.fact.dictionary_study import OnBackbone, from_cache
 from xaibook.papers.fact.passes import over, over_in_parts
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, fingerprint, global_seed

@@ -12,9 +12,9 @@ from xaibook import settings
 from xaibook.datasets.sample import Dataset
 from xaibook.experiments.parts import PartResult, batch_size, in_parts, joined, split
 from xaibook.experiments.studies import Outcome, StudyLoader
+from xaibook.papers.fact.baselines import saliency, sobol
 from xaibook.papers.fact.bcos_study import drawn
 from xaibook.papers.fact.dictionary_study import OnBackbone, from_cache
-from xaibook.papers.fact.importance import saliency, sobol
 from xaibook.papers.fact.measures import deletion_logits
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, global_seed

@@ -17,7 +17,7 @@ from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
 from xaibook.experiments.parts import BATCH, PartResult, current, in_parts, joined, resumed, split
 from xaibook.experiments.studies import Outcome, Study, StudyLoader, make_study, run_cached
-from xaibook.papers.fact.autoencoder import Dictionary, train_dictionary, training_vectors
+from xaibook.papers.fact.autoencoder import Dictionary, train_sae, training_vectors
 from xaibook.papers.fact.bcos import six_channels
 from xaibook.papers.fact.bcos_study import BcosStudy, drawn, round_and_save
 from xaibook.papers.fact.measures import count_for_share, label_entropy, matched_cosines
@@ -124,9 +124,7 @@ class DictionaryStudy(OnBackbone):
                         accuracy if recipe.held_out else None,
                         current().snapshots(seen, "steps"),
                     )
-                    train_dictionary(
-                        fitted, vectors, recipe.steps, recipe.batch, recipe.rate, choose, snapshots
-                    )
+                    train_sae(fitted, vectors, recipe.steps, recipe.batch, recipe.rate, choose, snapshots)
             return dict(fitted.state_dict())
 
         model.dictionary = dictionary = self._holding(resumed(seen, fit)).to(device)

@@ -17,7 +17,7 @@ from xaibook.experiments.studies import Outcome, StudyLoader
 from xaibook.models.loading import load_model
 from xaibook.papers.fact.bcos_study import drawn
 from xaibook.papers.fact.dictionary_study import OnBackbone, from_cache
-from xaibook.papers.fact.naming import clip_describer, word_scores
+from xaibook.papers.fact.measures import clip_describer, word_scores
 from xaibook.papers.fact.passes import over, over_in_parts
 from xaibook.papers.fact.traces import Fact
 
