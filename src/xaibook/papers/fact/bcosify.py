@@ -152,7 +152,7 @@ def distil(
         targets = in_batches(teacher_stage, targets)
         if number > done:
             _start(stage, teacher_stage, inputs[:32])
-            _imitate(name, stage, inputs, targets, lr, round(steps * effort), batch)
+            _imitate(f"the B-cos {name}", stage, inputs, targets, lr, round(steps * effort), batch)
             if snapshots:
                 fitting.save_state(snapshots, number, state)
         if name != "layer4":
@@ -190,7 +190,7 @@ class _Positive(nn.Module):
 
 
 def _imitate(
-    name: str, stage: nn.Module, inputs: Tensor, targets: Tensor, lr: float, steps: int, batch: int
+    label: str, stage: nn.Module, inputs: Tensor, targets: Tensor, lr: float, steps: int, batch: int
 ) -> None:
     """Train `stage` to turn `inputs` into `targets`. Kernels keep unit length, and gains stay positive."""
     if not steps:
@@ -211,7 +211,7 @@ def _imitate(
         return functional.mse_loss(stage(inputs[chosen]), targets[chosen]) / variance
 
     remedy = "Give it more varied images."
-    fitting.training_loop(stage, optimiser, loss, steps, name, lr_factor=lr_factor, remedy=remedy)
+    fitting.training_loop(stage, optimiser, loss, steps, label, lr_factor=lr_factor, remedy=remedy)
     for layer in layers:
         remove_parametrizations(layer, "weight")
     stage.requires_grad_(False)

@@ -38,7 +38,7 @@ def _build(family: FamilyName, channels: int, classes: int, side: int) -> nn.Mod
         case "resnet":
             block: Any = BasicBlock  # timm annotates an instance, and takes a class
             resnet = ResNet(block, (1,) * 4, classes, channels, output_stride=16, channels=(16, 24, 40, 64))
-            resnet.conv1 = nn.Conv2d(channels, 16, 7, 2, 3, bias=False)  # timm's stem always has 64 channels
+            resnet.set_submodule("conv1", nn.Conv2d(channels, 16, 7, 2, 3, bias=False))  # timm's is 64 wide
             resnet.bn1 = nn.BatchNorm2d(16)
             resnet.set_submodule("layer1.0", BasicBlock(16, 16))
             return resnet
