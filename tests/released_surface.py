@@ -18,6 +18,7 @@ from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
 from xaibook.publish.notebooks import chapters
 
+NOT_OFFERED = ["xaibook.ConceptModel.read"]  # the manual lists the members that are
 REACHED_THROUGH_OBJECTS = {
     "xaibook.Chapter": "audit train study command has_data origin conclude",
     "xaibook.experiments.studies.Outcome": "model state",
@@ -60,7 +61,7 @@ def surface():
         f"{name}.{member}"
         for name in classes
         for member, value in vars(pkgutil.resolve_name(name)).items()
-        if inspect.isfunction(value) and not member.startswith("_")
+        if inspect.isfunction(value) and not member.startswith("_") and f"{name}.{member}" not in NOT_OFFERED
     ]
     names += [
         f"{name}.{member}" for name, members in REACHED_THROUGH_OBJECTS.items() for member in members.split()

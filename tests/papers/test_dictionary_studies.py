@@ -8,7 +8,7 @@ from study_helpers import AT, BACKBONE, ENCODER, cached, rechecking
 
 import xaibook as xb
 from xaibook.experiments.studies import make_study
-from xaibook.papers.fact.consistency import top_images
+from xaibook.papers.fact.measures import top_images
 
 
 def perform(kind, **settings):

@@ -14,7 +14,6 @@ from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.studies import make_study, recorded_outcomes
 from xaibook.experiments.training import make_training
 from xaibook.experiments.verify import verify
-from xaibook.models import fitting
 from xaibook.papers.ascent.batches import Feed
 from xaibook.papers.ascent.model import ConceptModel
 from xaibook.papers.ascent.scores import score_images
@@ -193,15 +192,6 @@ def test_an_intervention_tells_the_asked_share_of_the_truth(head):
     assert means[["told_25", "told_50", "told_75"]].tolist() == pytest.approx([0.625, 0.75, 0.875], abs=0.05)
     alone = score_images(Feed(data[7:8], model), 0, seed=0)
     pd.testing.assert_frame_equal(alone, rows[7:8].reset_index(drop=True))
-
-
-def test_the_warm_up_rises_from_zero_and_then_falls_as_transformers_does():
-    from transformers import get_cosine_schedule_with_warmup
-
-    course = fitting.TrainConfig(50, 1, 1.0, 0, "cosine", "score", None, warm_up=10)
-    theirs = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], 1.0), 10, 50).lr_lambdas[0]
-    ours = fitting._schedule(torch.optim.SGD([torch.zeros(1)], 1.0), course).lr_lambdas[0]
-    assert list(map(ours, range(50))) == pytest.approx(list(map(theirs, range(50))))
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,12 @@ from xaibook.experiments.studies import Outcome, Study
 from xaibook.models.classifying import predict, train_classifier
 from xaibook.models.model import Model, parameter_count
 from xaibook.models.shapley import ShapleyViT, fit_shapley
-from xaibook.models.vit import vit
 from xaibook.seeding import derive_seed, global_seed
 
 VERSION = 1  # raise it whenever a network, the loop or a default changes: it is part of every stored key
 SPLITS = ("train", "val", "test")
 Builder = Callable[..., nn.Module]
-NETWORKS: dict[str, Builder] = {"vit": vit}  # the papers add theirs
+NETWORKS: dict[str, Builder] = {}  # by name; the papers register theirs
 Choice = str | Callable[..., Any]  # a registered name, or a function to register
 Configured = Choice | tuple[Choice, Mapping[str, Any]]
 

@@ -5,35 +5,37 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+from timm.layers import DropPath
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import gelu, interpolate, max_pool2d
 
 from xaibook import settings
 from xaibook.errors import InputError, NotApplicable, describe
 from xaibook.models import dino
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Model, frozen_eval
-from xaibook.papers.ascent import digit_transformer
-from xaibook.papers.ascent.fusion import Form, PaperFusion, make_fusion
+from xaibook.papers.ascent.fusion import Encoder, Form, Noise, PaperFusion, PyramidSource, make_fusion
 from xaibook.papers.ascent.heads import AttentionHead, BottleneckHead, ConceptOutput, ConceptTargets
-from xaibook.papers.ascent.pyramid import Encoder, Noise, PyramidSource
 
 Head = Literal["attention", "bottleneck"]
+WIDTH = 128  # this and the next two are the digit transformer's
+HEADS = 2
+DROPOUT = 0.1
 
 
 def load_backbone(backbone: ModelLike, side: int, pretrained: bool = True) -> Model:
     if backbone == dino.NAME:
         return dino.load_dino(side, pretrained=pretrained)
-    if backbone == digit_transformer.NAME:
-        return digit_transformer.digit_transformer()
+    if backbone == "digit_transformer":
+        return Model(DigitTransformer(), "digit_transformer", (0.1307,), (0.3081,))
     return load_model(backbone, pretrained=pretrained)
 
 
 class ConceptModel(nn.Module):
     """A classifier that decides through named concepts. By default it is ASCENT-ViT as its paper has it.
 
-    Called on images in [0, 1], it returns `logits`, and the attention over the concepts of the whole `image`
-    and of each of its `patches`. `explain` and `audit` take it as a model.
+    Called on images in [0, 1], it returns `logits`, and the attention over the concepts of the `image` and
+    of each of its `patches`. `explain` and `audit` take it as a model.
 
     Args:
         backbone: A ViT, DeiT, DINO or Swin of timm's, as `load_model` takes it; "facebook/dinov2-small"; or
@@ -47,7 +49,7 @@ class ConceptModel(nn.Module):
         psi: The strength of the fusion.
         stem: The width of the encoder's first layers. The later ones are twice and four times as wide.
         encoder_side: The side to which the encoder resizes the images, if it does.
-        heads: Those of the deformable attention: 16, or 8 in the code's form.
+        heads: The heads of the deformable attention: 16, or 8 in the code's form.
     """
 
     def __init__(
@@ -84,12 +86,12 @@ class ConceptModel(nn.Module):
         self.fusion = make_fusion(fusion, maps, width, self.prefix, self.grid**2, heads, psi)
 
     def forward(self, images: Tensor, tokens: Tensor | None = None) -> ConceptOutput:
-        """`tokens`, if they are at hand, spare the backbone's pass."""
+        """Classify `images`. Their `tokens`, if they are at hand, spare the backbone's pass."""
         tokens = self.tokens(images) if tokens is None else tokens
         return self.read(self.fusion.joined(tokens, self.added(images, tokens)))
 
     def tokens(self, images: Tensor) -> Tensor:
-        """The backbone's last tokens: any class token, then the patches. Swin's grid is doubled."""
+        """Return the backbone's last tokens: any class token, then the patches. Swin's grid is doubled."""
         network: Any = self.backbone.network
         features = network.forward_features(self.backbone.normalised(images))
         if features.ndim == 4 and getattr(network, "output_fmt", None) == "NHWC":
@@ -100,11 +102,11 @@ class ConceptModel(nn.Module):
         return self.fusion.added(tokens, self.backbone.normalised(images))
 
     def read(self, fused: Tensor, intervention: ConceptTargets | None = None) -> ConceptOutput:
-        """The head's reading of fused tokens. What it is `intervention` replaces its own belief."""
+        """Apply the head to fused tokens. The true concepts in `intervention` override the predicted ones."""
         if self.pool is None:
             return self.head(fused[:, 0], fused[:, 1:], intervention)
-        whole = ((fused @ self.pool).softmax(1)[..., None] * fused).sum(1)
-        return self.head(whole, fused[:, self.prefix :], intervention)
+        pooled = ((fused @ self.pool).softmax(1)[..., None] * fused).sum(1)
+        return self.head(pooled, fused[:, self.prefix :], intervention)
 
     def loss(
         self,
@@ -114,12 +116,22 @@ class ConceptModel(nn.Module):
         concepts: float = 1.0,
         sparsity: float = 0.5,
     ) -> Tensor:
-        """The head's training loss, with the weights of its concept error and of its attention's entropy."""
+        """Return the head's training loss, as a scalar.
+
+        Args:
+            reading: The model's output for B images.
+            labels: Their (B,) classes.
+            truth: Their concepts as 0 and 1: (B, global), (B, patches, spatial) and (B, global + spatial).
+            concepts, sparsity: The attention head's weights for its concept error and for its entropy.
+        """
         return self.head.loss(reading, labels, ConceptTargets(*truth), concepts, sparsity)
 
     def sampling(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Where each patch reads the pyramid, as (B, N, heads, levels, points, 2) shares of the width and
-        height, and with what weights."""
+        """Find where each patch of (B, channels, side, side) `images` samples the pyramid.
+
+        Returns:
+            The (B, N, heads, levels, points, 2) places in shares of the width and height, and their weights.
+        """
         if not isinstance(self.fusion, PaperFusion):
             raise NotApplicable('Sampling points by patch are those of fusion="paper".')
         return self.fusion.reader.sampling(self.tokens(images)[:, self.prefix :])
@@ -133,3 +145,53 @@ class ConceptModel(nn.Module):
                 f"The backbone gives no tokens for {channels} channels of {side} pixels ({describe(error)}). "
                 "Use a ViT, DeiT, DINO or Swin, with images of its own size."
             ) from error
+
+
+class DigitTransformer(nn.Module):
+    """ConceptTransformer's backbone for MNIST (Rigotti et al., 2022), after Hassani et al.'s compact one.
+
+    One convolution makes a token of every two by two pixels. There is no class token.
+    """
+
+    num_prefix_tokens = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Conv2d(1, WIDTH, 3, 1, 1, bias=False)
+        self.layers = nn.Sequential(QuickDropout(), _Layer(0.0), _Layer(0.1), nn.LayerNorm(WIDTH))
+        nn.init.kaiming_normal_(self.embed.weight)
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        features = self.embed(images).contiguous(memory_format=torch.channels_last)
+        tokens = max_pool2d(features, 3, 2, 1).relu().flatten(2).mT
+        angles = torch.arange(tokens.shape[1])[:, None] / 10000 ** (torch.arange(0, WIDTH, 2) / WIDTH)
+        return self.layers(tokens + torch.stack([angles.sin(), angles.cos()], 2).flatten(1).to(tokens.device))
+
+
+class QuickDropout(nn.Module):
+    """Dropout that gets four choices from each random number. On a CPU, torch's is a quarter of a step."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.training:
+            return values
+        bits = values.new_empty(values.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+        kept = bits.view(torch.int16)[: values.numel()].view(values.shape) >= round(2**16 * (DROPOUT - 0.5))
+        return values * kept.view(torch.uint8).to(values.dtype).div_(1 - DROPOUT)
+
+
+class _Layer(nn.Module):
+    def __init__(self, drop_path: float) -> None:
+        super().__init__()
+        self.before = nn.LayerNorm(WIDTH)
+        self.between = nn.LayerNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.project, self.hidden, self.output = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.drop = QuickDropout()
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query, key, value = self.qkv(self.before(tokens)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attention = self.drop(((query / key.shape[-1] ** 0.5) @ key.mT).softmax(-1))
+        attended = self.project((attention @ value).transpose(1, 2).flatten(2))
+        tokens = self.between(tokens + self.drop_path(self.drop(attended)))
+        return tokens + self.drop_path(self.drop(self.output(self.drop(gelu(self.hidden(tokens))))))

@@ -21,7 +21,8 @@ from xaibook.experiments.studies import Outcome, Tables
 from xaibook.models import dino
 from xaibook.models.loading import load_model
 from xaibook.papers.fact.concept_tracing import ALL, ConceptSource, Selection, Tracer, by_image
-from xaibook.papers.fact.consistency import (
+from xaibook.papers.fact.dictionary_study import OnBackbone
+from xaibook.papers.fact.measures import (
     LEAST_IMAGES,
     c2_score,
     concept_consistency,
@@ -31,7 +32,6 @@ from xaibook.papers.fact.consistency import (
     region_means,
     top_images,
 )
-from xaibook.papers.fact.dictionary_study import OnBackbone
 from xaibook.papers.fact.passes import map_batches, map_in_parts
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 from xaibook.store.snapshots import PartResult

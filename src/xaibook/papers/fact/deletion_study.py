@@ -12,8 +12,8 @@ from xaibook.datasets.sample import Dataset
 from xaibook.experiments.context import Context, Recheck
 from xaibook.experiments.parts import in_parts, joined, split
 from xaibook.experiments.studies import Outcome, Tables
+from xaibook.papers.fact.baselines import saliency, sobol
 from xaibook.papers.fact.dictionary_study import OnBackbone
-from xaibook.papers.fact.importance import saliency, sobol
 from xaibook.papers.fact.measures import deletion_logits
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, global_seed

@@ -16,7 +16,7 @@ from xaibook.errors import InputError
 from xaibook.experiments.context import BATCH, Context, Recheck
 from xaibook.experiments.parts import in_parts, joined, resumed, split
 from xaibook.experiments.studies import Outcome, Study, Tables, make_study
-from xaibook.papers.fact.autoencoder import Dictionary, train_dictionary, training_vectors
+from xaibook.papers.fact.autoencoder import Dictionary, train_sae, training_vectors
 from xaibook.papers.fact.bcos import six_channels
 from xaibook.papers.fact.bcos_study import BcosStudy, round_and_save
 from xaibook.papers.fact.measures import count_for_share, label_entropy, matched_cosines
@@ -125,9 +125,7 @@ class DictionaryStudy(OnBackbone):
                     vectors = context.remember("feature vectors", key, compute)
                     validate = accuracy if recipe.held_out else None
                     snapshots = context.parts.snapshots(network_id, "steps")
-                    train_dictionary(
-                        sae, vectors, recipe.steps, recipe.batch, recipe.rate, validate, snapshots
-                    )
+                    train_sae(sae, vectors, recipe.steps, recipe.batch, recipe.rate, validate, snapshots)
             return dict(sae.state_dict())
 
         model.dictionary = self._with_weights(resumed(network_id, fit, context)).to(context.device)

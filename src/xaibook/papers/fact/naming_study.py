@@ -16,7 +16,7 @@ from xaibook.experiments.parts import resumed, split
 from xaibook.experiments.studies import Outcome, Tables
 from xaibook.models.loading import load_model
 from xaibook.papers.fact.dictionary_study import OnBackbone
-from xaibook.papers.fact.naming import clip_describer, word_scores
+from xaibook.papers.fact.measures import clip_describer, word_scores
 from xaibook.papers.fact.passes import map_batches, map_in_parts
 from xaibook.papers.fact.traces import Fact
 from xaibook.store.snapshots import PartResult
