@@ -13,7 +13,7 @@ from xaibook.experiments.studies import run_cached
 from xaibook.experiments.worker import Worker
 from xaibook.seeding import fingerprint
 from xaibook.store.recording import read_recording
-from xaibook.store.row_files import read_v1
+from xaibook.store.row_cache import read_v1
 from xaibook.store.snapshots import Snapshots
 
 

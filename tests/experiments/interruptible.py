@@ -13,7 +13,7 @@ import torch
 from helpers import samples, small_vit
 
 import xaibook as xb
-from xaibook.experiments import collector
+from xaibook.experiments import audit as audit_loop
 from xaibook.store.snapshots import Snapshots
 
 task, output = sys.argv[1], Path(sys.argv[3])
@@ -35,7 +35,7 @@ def noted(model, images, targets):
 
 
 def audit():
-    collector.FLUSH_SECONDS = 0  # as if each map took over a second
+    audit_loop.FLUSH_SECONDS = 0  # as if each map took over a second
     table = xb.audit({"net": small_vit()}, {"noted": noted}, ["ebpg", "deletion"], samples(10), curves=True)
     return table.to_csv()
 

@@ -17,6 +17,7 @@ from distributed import Client, LocalCluster
 from helpers import run, samples, small_vit
 
 import xaibook as xb
+from xaibook import paths
 from xaibook.store.recording import read_recording
 from xaibook.store.row_cache import RowCache
 
@@ -144,7 +145,7 @@ def test_an_audit_with_no_running_worker_warns_then_stops(local, monkeypatch, ev
         pytest.raises(xb.XaibookError, match="no running worker"),
     ):
         audit_on(local, monkeypatch, lambda: (event(local), time.sleep(0.5)))
-    assert len(RowCache(xb.load_model(small_vit()).fingerprint()).rows) > 0
+    assert RowCache(paths.cache_dir(), xb.load_model(small_vit()).fingerprint()).files
 
 
 def test_an_audit_goes_on_when_a_worker_joins_in_time(local, monkeypatch):

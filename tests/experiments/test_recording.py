@@ -8,15 +8,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import timm
+from helpers import samples
 from PIL import Image
 from safetensors.torch import save_file
 
 import xaibook as xb
+from xaibook.datasets.sample import Dataset
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.verify import verify
 from xaibook.explainers.catalog import METHODS
-from xaibook.store.earlier import Earlier, lineage
+from xaibook.store.index import lineage
 from xaibook.store.recording import Recording, read_recording
 
 
@@ -60,7 +62,7 @@ def test_a_replay_needs_no_data_and_no_weights(recorded, tmp_path):
 def extend(recording, request, tmp_path, monkeypatch):
     """Run `request` on top of `recording`, with an empty cache."""
     monkeypatch.setenv("XAIBOOK_CACHE", str(tmp_path / f"cache-{len(list(tmp_path.iterdir()))}"))
-    run = LiveRun("cpu", 4, earlier=Earlier({"first": recording}))
+    run = LiveRun("cpu", 4, earlier={"first": recording})
     table = run.table(make_plan(**request))
     return run, table, sum(each["rows"] for each in run.manifest()["extends"])
 
@@ -90,10 +92,43 @@ def test_extending_carries_no_row_that_would_come_out_otherwise(recorded, tmp_pa
     assert extend(recording, request, tmp_path, monkeypatch)[2] == 0
 
 
-def test_an_altered_recording_is_not_extended(recorded):
-    recorded[2].tables["scores"].loc[0, "value"] = 0.123
-    with pytest.raises(xb.XaibookError, match="scores of first fail their checksum"):
-        Earlier({"first": recorded[2]})
+def chapter(tmp_path, monkeypatch, **parameters):
+    monkeypatch.setattr("xaibook.paths.results_dir", lambda: tmp_path / "recorded")
+    return xb.Chapter("sixth", {"book": {}}, parameters)
+
+
+def test_a_data_set_that_is_passed_in_is_audited_and_replayed(recorded, tmp_path, monkeypatch):
+    def tables(run, dataset):
+        parts = [dataset[:2], dataset[2:], dataset]
+        return [run.audit(recorded[0]["models"], "saliency", "ebpg", part, n=3) for part in parts]
+
+    by_id = {sample.id: sample for sample in samples(6)}
+    dataset = Dataset("mine", list(by_id), by_id.__getitem__, options={"size": 16})
+    live = chapter(tmp_path, monkeypatch, mode="compute", results_dir=str(tmp_path / "recorded/sixth"))
+    expected = tables(live, dataset)
+    assert [" ".join(table["sample"]) for table in expected] == ["s0 s1", "s2 s3 s4", "s0 s1 s2"]
+    assert set(pd.concat(expected)[["dataset", "status"]].itertuples(index=False)) == {("mine", "ok")}
+    other = live.audit(recorded[0]["models"], "saliency", "ebpg", replace(dataset, name="other"), n=3)
+    live.conclude()
+
+    by_id.clear()  # a replay reads no image
+    replay = chapter(tmp_path, monkeypatch, mode="replay")
+    for replayed, table in zip(tables(replay, dataset), expected, strict=True):
+        pd.testing.assert_frame_equal(replayed, table)
+    with pytest.raises(xb.XaibookError, match="on sample s5 of mine"):
+        replay.audit(recorded[0]["models"], "saliency", "ebpg", dataset)
+    # On a machine without its files, a data set has no ids: the recording gives their order, if it has one.
+    absent = replace(dataset, ids=[])
+    pd.testing.assert_frame_equal(tables(replay, replace(absent, name="other"))[2], other)
+    with pytest.raises(xb.XaibookError, match="parts were audited under one name"):
+        tables(replay, absent)
+
+
+def test_an_altered_recording_is_not_extended(recorded, tmp_path, monkeypatch):
+    folder = shutil.copytree(tmp_path / "results", tmp_path / "recorded/sixth")
+    recorded[2].tables["scores"].assign(value=0.123).to_parquet(folder / "scores.parquet")
+    with pytest.raises(xb.XaibookError, match="scores fail their checksum"):
+        chapter(tmp_path, monkeypatch, mode="extend").audit(**recorded[0])
 
 
 @pytest.mark.parametrize(

@@ -71,13 +71,13 @@ def test_a_conversion_needs_no_doubles_on_the_device():
 
 
 def test_the_metrics_trial_runs_on_the_device_that_it_records(monkeypatch):
-    expected, machines, compute = STUDIES["trial"].run(CPU), set(), metric_study.compute
+    expected, machines, audit_samples = STUDIES["trial"].run(CPU), set(), metric_study.audit_samples
 
-    def noted(*given, **named):
-        machines.update((result := compute(*given, **named)).hardware)
-        return result
+    def noted(worker, *given):
+        machines.add(worker.hardware)
+        return audit_samples(worker, *given)
 
-    monkeypatch.setattr(metric_study, "compute", noted)
+    monkeypatch.setattr(metric_study, "audit_samples", noted)
     with NoDoubles(), Constructors():
         found = run_cached(STUDIES["trial"], PRETEND)
     assert machines == {found.facts["hardware"]} == {PRETEND.type}

@@ -13,8 +13,7 @@ from torchvision.transforms.functional import gaussian_blur
 import xaibook as xb
 from xaibook import report
 from xaibook.experiments.studies import make_study, run_cached
-from xaibook.papers.metric_trial.damage import damaged
-from xaibook.papers.metric_trial.linear_reader import fit_templates, linear_reader
+from xaibook.papers.metric_trial.ground_truth import damaged, fit_templates, linear_reader
 
 CPU = torch.device("cpu")
 

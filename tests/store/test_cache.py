@@ -9,6 +9,8 @@ from helpers import corner_mask, recording, samples, small_cnn, small_vit
 from PIL import Image
 
 import xaibook as xb
+from xaibook.experiments.audit import compute
+from xaibook.experiments.plan import make_plan
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
 from xaibook.models.model import Model
@@ -87,20 +89,38 @@ def test_one_altered_weight_is_another_model():
 def test_a_time_is_kept_only_for_the_machine_that_took_it(monkeypatch):
     counted(metrics=["seconds", "ebpg"])
     assert counted(metrics="seconds")[1] == 0
-    monkeypatch.setattr("xaibook.experiments.audit.hardware", lambda device: "another")
+    monkeypatch.setattr("xaibook.experiments.worker.hardware", lambda device: "another")
     assert (counted(metrics="ebpg")[1], counted(metrics="seconds")[1]) == (0, 4)
 
 
-def test_all_of_a_slow_maps_rows_are_kept_before_the_next_begins(monkeypatch):
+def test_all_of_a_slow_maps_rows_are_kept_before_the_next_begins(monkeypatch, tmp_path):
     kept = []
 
     def slow(model, images, targets):
-        kept.append(len(RowCache(model.fingerprint()).rows))
+        kept.append(
+            sum(file.count for file in RowCache(tmp_path / "cache", model.fingerprint()).files.values())
+        )
         return images
 
-    monkeypatch.setattr("xaibook.experiments.collector.time", Mock(perf_counter=lambda: 60 * len(kept)))
+    monkeypatch.setattr("xaibook.experiments.audit.time", Mock(perf_counter=lambda: 60 * len(kept)))
     counted(methods={"slow": slow}, metrics=["ebpg", "pointing_game", "sparseness"], data=samples(3))
     assert kept == [0, 3, 6]
+
+
+def test_an_interrupted_audit_keeps_the_rows_that_it_finished():
+    def interrupting(maps):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        counted(metrics=["ebpg", interrupting], data=samples(1))
+    assert counted(data=samples(1))[1] == 0
+
+
+def test_rows_go_to_the_cache_folder_that_is_given(tmp_path):
+    plan = make_plan({"net": small_vit()}, "saliency", "ebpg", samples(2))
+    first, again = (compute(plan, cache=tmp_path / "given", progress=False) for _ in range(2))
+    assert [row["source"] for row in first + again] == ["worker", "worker", "cache", "cache"]
+    assert [path.name for path in tmp_path.iterdir()] == ["given"]
 
 
 def test_a_failure_is_tried_again():

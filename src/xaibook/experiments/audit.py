@@ -1,34 +1,45 @@
-"""`audit`: every model, method and metric on the same samples."""
+"""The audit loop: a plan's blank rows are looked up, and those that are missing are computed and cached."""
 
+import time
 import warnings
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 from tqdm import tqdm
 
+from xaibook import paths
+from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import InputError, WeightsUnavailable, XaibookError
-from xaibook.experiments.collector import Collector, open_cache
-from xaibook.experiments.plan import Plan, Recipe, Targets, make_plan
+from xaibook.experiments.plan import Data, Methods, Metrics, Models, Plan, Targets, make_plan
 from xaibook.experiments.training import Trained
-from xaibook.experiments.worker import Job, Result, Worker
-from xaibook.metrics.case import Score
-from xaibook.models.devices import choose_batch_size, choose_device, hardware
+from xaibook.experiments.worker import Worker, unscored
+from xaibook.hashing import network_version
+from xaibook.metrics.catalog import MACHINE_METRICS
+from xaibook.models.devices import choose_batch_size, choose_device
 from xaibook.models.engine import Precision
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model, frozen_eval
-from xaibook.store.earlier import Earlier
-from xaibook.store.table import COLUMNS, CURVE_COLUMNS, Row, as_table
+from xaibook.seeding import fingerprint
+from xaibook.store.index import RowIndex
+from xaibook.store.row_cache import RowCache
+from xaibook.store.table import Row, as_table, row_key
+
+if TYPE_CHECKING:
+    from xaibook.experiments.cluster import Cluster, RemoteWorker
+
+FLUSH_SECONDS = 1.0  # rows are written once they hold this much work, since each write waits for the disk
 
 
 def audit(
-    models: Any,
-    methods: Any,
-    metrics: Any,
-    data: Any,
+    models: Models,
+    methods: Methods,
+    metrics: Metrics,
+    data: Data,
     n: int | None = None,
     *,
     ids: Sequence[str] | None = None,
@@ -42,7 +53,7 @@ def audit(
     cache: bool = True,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """The long table: a row for every model, sample, method and metric, whether or not it has a value.
+    """Score every method's maps under every metric, for every model and sample.
 
     Args:
         models: One or a list of whatever `load_model` takes. A pair (name, module), or a dict of such
@@ -50,11 +61,11 @@ def audit(
         methods: One or a list of whatever `explain` takes. A pair (method, settings) changes its settings,
             and a pair (name, function) names a function, which lets its rows be cached.
         metrics: Likewise, for `score`.
-        data: A data set's name, a pair (name, options), a folder, or a sequence of `Sample`.
+        data: A data set's name, a pair (name, options), a folder, a `Dataset`, or a sequence of `Sample`.
         n: Use the first n samples; by default, all.
         ids: Use the samples with these ids.
         targets: The class to explain: "predicted"; the sample's "label"; or "present", the strongest class
-            that maps to an object in the picture, whose map is then scored against that category alone.
+            that maps to an object in the image, whose map is then scored against that category alone.
         seed: With each sample's id, it fixes every random draw.
         device: Where models given by name run. A module runs where it is.
         batch_size: The most inputs that go through a model at once; by default 4 on a CPU, and more on a
@@ -64,91 +75,166 @@ def audit(
         curves: Add the columns `fractions` and `curve`, which hold deletion's and insertion's points.
         cache: Reuse and keep rows under `XAIBOOK_CACHE`.
         progress: Show a progress bar.
+
+    Returns:
+        The long table: a row for every model, sample, method and metric, whether or not it has a value.
     """
     plan = make_plan(
         models, methods, metrics, data, n, ids=ids, targets=targets, seed=seed, precision=precision
     )
-    result = compute(
-        plan, device=device, batch_size=batch_size, scheduler=scheduler, cache=cache, progress=progress
-    )
-    return as_table(result.rows, COLUMNS + CURVE_COLUMNS * curves)
-
-
-@dataclass
-class Computed:
-    """A plan's rows, and what they were computed from."""
-
-    available: int  # how many samples the data set has
-    positions: dict[str, int]  # the chosen samples, and where each stands in the data set's order
-    rows: list[Row] = field(default_factory=list)
-    sample_fingerprints: dict[str, str] = field(default_factory=dict)
-    weight_fingerprints: dict[str, str] = field(default_factory=dict)
-    hardware: set[str] = field(default_factory=set)
+    folder = paths.cache_dir() if cache else None
+    rows = compute(plan, device, batch_size, scheduler, cache=folder, progress=progress)
+    return as_table(rows, curves=curves)
 
 
 def compute(
     plan: Plan,
-    *,
     device: str = "auto",
     batch_size: int | None = None,
     scheduler: str | None = None,
-    cache: bool = True,
+    *,
+    cache: Path | None = None,
+    earlier: Sequence[RowIndex] = (),
     progress: bool = True,
-    earlier: Earlier | None = None,
-) -> Computed:
+) -> list[Row]:
+    """Return a plan's rows in order: from the folder `cache`, from `earlier` recordings, or afresh."""
     batch_size = choose_batch_size(device, batch_size)
     dataset = plan.load_data()
-    ids = dataset.ids[: plan.n] if plan.ids is None else plan.ids
-    order = {name: position for position, name in enumerate(dataset.ids)}
-    if absent := set(ids) - order.keys():
+    if absent := set(plan.ids or []).difference(dataset.ids):
         raise InputError(f"{dataset.name} has no sample {min(absent)!r}. Take ids from its `ids`.")
-    result = Computed(len(dataset), {name: order[name] for name in ids})
-
+    dataset = dataset[: plan.n] if plan.ids is None else dataset.only(plan.ids)
+    ids = dict.fromkeys(dataset.ids)
+    rows = []
     with _connect(scheduler, device, batch_size) as cluster:
-        for subject in plan.subjects:
-            collector = Collector(plan, subject, ids)
+        place = "cpu" if cluster else device
+        for name, source in plan.models.items():
             try:
-                source, place = subject.source, "cpu" if cluster else device
                 source = source.model().to(choose_device(place)) if isinstance(source, Trained) else source
                 model = load_model(source, device=place)
             except WeightsUnavailable as error:
                 warnings.warn(f"{error} Its rows are marked unavailable.", stacklevel=3)
-                for name in ids:
-                    collector.give_up(name, Score(status="unavailable", detail=str(error)))
-            else:
-                # Hashing takes as long as a few passes, and nothing would read a bare module's hash.
-                weights = model.fingerprint() if subject.cached or cluster else ""
-                machine = cluster.hardware if cluster else hardware(model.device)
-                result.weight_fingerprints[subject.name] = weights
-                result.hardware.add(machine)
-                collector.store = open_cache(model, weights) if cache and subject.cached else None
-                collector.weights, collector.earlier = weights, earlier
-                batches = collector.batches(dataset, batch_size, f"{machine}, batches of {batch_size}")
-                if cluster:
-                    finished = cluster.work(plan.recipe, source, weights, batches)
+                blanks = [row for sample in ids for row in plan.blank_rows(name, sample)]
+                rows += [row | {"status": "unavailable"} for row in unscored(blanks, error)]
+                continue
+            # Hashing takes as long as a few passes, and nothing would read a bare module's hash.
+            weights = model.fingerprint() if name in plan.named or cluster else ""
+            row_cache = open_cache(cache, model, weights) if cache and name in plan.named else None
+            with cluster.worker(plan, source, weights) if cluster else frozen_eval(model) as remote:
+                worker = remote or Worker(plan, model, batch_size)
+                stream = audit_samples(worker, name, dataset, batch_size, row_cache, earlier, weights)
+                label = f"{name} on {plan.dataset}"
+                by_sample = dict(tqdm(stream, label, len(ids), unit="image", disable=not progress))
+            rows += [row for sample in ids for row in by_sample[sample]]
+    return rows
+
+
+def open_cache(folder: Path, model: Model, weights: str, suffix: str = "") -> RowCache | None:
+    """Open the cached rows of a model's weights and of its user's code, unless that cannot be hashed."""
+    code = network_version(model.network)
+    return None if code is None else RowCache(folder, "-".join(filter(None, [weights, code, suffix])))
+
+
+def audit_samples(
+    worker: "Worker | RemoteWorker",
+    model: str,
+    dataset: Dataset,
+    at_once: int = 1,
+    cache: RowCache | None = None,
+    earlier: Sequence[RowIndex] = (),
+    weights: str = "",
+) -> Iterator[tuple[str, list[Row]]]:
+    """Yield each sample's id and rows as soon as it has them all, working on `at_once` samples at a time.
+
+    A sample's own `id` seeds its draws and keys its cached rows, and may differ from its id in `dataset`.
+    """
+    machine = f"{worker.hardware}, batches of {worker.batch_size}"
+    writer = _RowWriter(cache)
+
+    def look_up(row: Row) -> Row | None:
+        if cache and row["key"] and (stored := cache.get(row["key"])):
+            return stored | {"source": "cache"}
+        return next(filter(None, (index.carried(row) for index in reversed(earlier))), None)
+
+    def stream() -> Iterator[Row]:
+        missing: dict[Sample, list[Row]] = {}
+        for name in dict.fromkeys(dataset.ids):
+            blanks = worker.plan.blank_rows(model, name, weights=weights, hardware=worker.hardware)
+            try:
+                sample = dataset.read(name)
+                content = sample.fingerprint()
+            except Exception as error:
+                yield from unscored(blanks, error)
+                continue
+            for blank in blanks:
+                key = cache and _cache_key(blank | {"sample": str(sample.id)}, content, machine)
+                row = blank | {"content": content, "key": key}
+                if stored := look_up(row):
+                    yield row | stored
                 else:
-                    finished = _work_here(plan.recipe, model, batch_size, batches)
-                label = f"{subject.name} on {plan.dataset}"
-                with (
-                    closing(finished),
-                    tqdm(desc=label, total=len(ids), unit="image", disable=not progress) as bar,
-                ):
-                    collector.on_sample_done = bar.update
-                    for results in finished:
-                        collector.take(results)
-            result.rows += [row for rows in collector.rows.values() for row in rows]
-            result.sample_fingerprints |= collector.fingerprints
-    return result
+                    missing.setdefault(sample, []).append(row | {"source": "worker"})
+            if len(missing) == at_once:
+                yield from writer.write(worker.work(missing), missing)
+                missing = {}
+        if missing:
+            yield from writer.write(worker.work(missing), missing)
+        for rows in worker.finish():
+            yield from writer.write(rows, {})
+
+    by_sample: dict[str, list[Row]] = {}
+    for row in stream():
+        if (
+            row["metric"] in MACHINE_METRICS
+            and row["status"] == "ok"
+            and row["source"] in ("worker", "cache")
+        ):
+            row["detail"] = machine
+        by_sample.setdefault(name := row["sample"], []).append(row)
+        if len(by_sample[name]) == len(worker.plan.cells):
+            yield name, sorted(by_sample.pop(name), key=lambda row: row["cell"])
 
 
-def _work_here(
-    recipe: Recipe, model: Model, batch_size: int, batches: Iterable[list[Job]]
-) -> Generator[Iterable[Result], None, None]:
-    with frozen_eval(model):
-        yield from map(Worker(recipe, model, batch_size).work, batches)
+def _cache_key(row: Row, content: str, machine: str) -> str | None:
+    timed_on = [machine] if row["metric"] in MACHINE_METRICS else []
+    return row["version"] and fingerprint(content, row["version"], *row_key(row), *timed_on)
 
 
-def _connect(scheduler: str | None, device: str, batch_size: int) -> AbstractContextManager[Any]:
+class _RowWriter:
+    """Gives fresh rows their share of the time since the last write, and caches them."""
+
+    def __init__(self, cache: RowCache | None) -> None:
+        self._cache = cache
+        self._fresh: list[Row] = []
+        self._flushed_at = time.perf_counter()
+
+    def write(self, rows: Iterable[Row], missing: dict[Sample, list[Row]]) -> Iterator[Row]:
+        """Pass rows on once they are written. What was finished is cached even if the rest is interrupted."""
+        awaited = Counter((row["sample"], row["method"]) for blanks in missing.values() for row in blanks)
+        half_written = False
+        try:
+            for row in rows:
+                self._fresh.append(row)
+                awaited[row["sample"], row["method"]] -= 1
+                # A map's quick scores follow its first at once, and must not wait for the next slow map.
+                map_done = awaited[row["sample"], row["method"]] <= 0
+                if time.perf_counter() - self._flushed_at > FLUSH_SECONDS or (half_written and map_done):
+                    yield from self._flush()
+                    half_written = not map_done
+        finally:
+            rest = self._flush()
+        yield from rest
+
+    def _flush(self) -> list[Row]:
+        now = time.perf_counter()
+        rows = [row | {"seconds": (now - self._flushed_at) / len(self._fresh)} for row in self._fresh]
+        if rows:
+            self._fresh = []
+            self._flushed_at = now
+            if self._cache:
+                self._cache.add(rows)
+        return rows
+
+
+def _connect(scheduler: str | None, device: str, batch_size: int) -> "AbstractContextManager[Cluster | None]":
     if scheduler is None:
         choose_device(device)
         return nullcontext()

@@ -1,8 +1,9 @@
 """An audit's arguments as a checked plan. Nothing is loaded here, so a plan can also be replayed."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, Literal, TypeVar
 
 from torch import nn
@@ -18,71 +19,49 @@ from xaibook.metrics.catalog import METRICS
 from xaibook.metrics.metric import Metric, as_metric
 from xaibook.models.engine import Precision
 from xaibook.models.loading import ModelLike, check_name, load_model
-from xaibook.store.table import Row, encode_settings
+from xaibook.store.table import PROVENANCE, Row, encode_settings
 
+_Options = Mapping[str, Any]
+_Function = Callable[..., Any]
+_Model = ModelLike | Trained | tuple[str, ModelLike]
+_Step = str | _Function | tuple[str | _Function, _Options] | tuple[str, _Function]
+Models = _Model | Sequence[_Model] | Mapping[str, ModelLike]
+Methods = _Step | Sequence[_Step] | Mapping[str, _Function | _Options]
+Metrics = Methods  # given in the same forms
+Data = str | os.PathLike[str] | tuple[str, _Options] | Dataset | Sequence[Sample]
 Targets = Literal["predicted", "label", "present"]
 Step = TypeVar("Step", Method, Metric)
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A model under audit."""
-
-    name: str
-    source: ModelLike | Trained
-    cached: bool
-
-
-@dataclass(frozen=True)
-class Cell:
-    method: Method
-    metric: Metric
-    settings: str
-
-    @property
-    def version(self) -> str | None:
-        versions = self.method.version, self.metric.version
-        return None if None in versions else "{}.{}".format(*versions)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What to do with each sample: all that a worker needs besides the model."""
-
-    cells: list[Cell]
+class Plan:
+    models: dict[str, ModelLike | Trained]
+    named: set[str]  # the models that have a name of their own, which lets their rows be cached
+    methods: list[Method]
+    metrics: list[Metric]
+    cells: list[Row]  # a blank row for each method and metric, whose `cell` is their two indices
+    dataset: str
+    options: _Options
+    data: Dataset | None  # None for a data set of the catalogue, which is loaded when it is needed
+    n: int | None
+    ids: list[str] | None
     targets: Targets
     seed: int
     precision: Precision
 
+    def load_data(self) -> Dataset:
+        return load_dataset(self.dataset, **self.options) if self.data is None else self.data
 
-@dataclass(frozen=True)
-class Plan:
-    subjects: list[Subject]
-    recipe: Recipe
-    dataset: str
-    options: Mapping[str, Any]
-    load_data: Callable[[], Dataset]
-    n: int | None
-    ids: list[str] | None
-
-    def blank_row(self, subject: Subject, cell: Cell, sample: str) -> Row:
-        return {
-            "dataset": self.dataset,
-            "model": subject.name,
-            "seed": self.recipe.seed,
-            "method": cell.method.name,
-            "metric": cell.metric.name,
-            "settings": cell.settings,
-            "sample": sample,
-            "version": cell.version,
-        }
+    def blank_rows(self, model: str, sample: str, **known: str) -> list[Row]:
+        columns = {"dataset": self.dataset, "model": model, "seed": self.seed, "sample": sample}
+        return [PROVENANCE | columns | cell | known for cell in self.cells]
 
 
 def make_plan(
-    models: Any,
-    methods: Any,
-    metrics: Any,
-    data: Any,
+    models: Models,
+    methods: Methods,
+    metrics: Metrics,
+    data: Data,
     n: int | None = None,
     *,
     ids: Sequence[str] | None = None,
@@ -90,36 +69,53 @@ def make_plan(
     seed: int = 0,
     precision: Precision = "fp32",
 ) -> Plan:
+    """Check the arguments of `audit`, which documents them."""
     settings.checked("precision", precision, Precision)
     settings.checked("targets", targets, Targets)
     if n is not None:
         n = settings.checked("n", n, int)
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise InputError(f"seed must be a whole number, not {seed!r}.")
-    dataset, options, load_data = _data(data)
-    chosen_metrics = _steps(metrics, as_metric, "metric", METRICS)
+    name, options, dataset = _data(data)
+    scorers = _steps(metrics, as_metric, "metric", METRICS)
+    explainers = [method.versioned_for(precision) for method in _steps(methods, as_method, "method", METHODS)]
     cells = [
-        Cell(
-            method,
-            metric,
-            encode_settings(targets, precision, data=options, method=method.settings, metric=metric.settings),
-        )
-        for method in (
-            each.versioned_for(precision) for each in _steps(methods, as_method, "method", METHODS)
-        )
-        for metric in chosen_metrics
+        {
+            "cell": (i, j),
+            "method": method.name,
+            "metric": metric.name,
+            "settings": encode_settings(
+                targets, precision, data=options, method=method.settings, metric=metric.settings
+            ),
+            "version": method.version and metric.version and f"{method.version}.{metric.version}",
+        }
+        for (i, method), (j, metric) in product(enumerate(explainers), enumerate(scorers))
     ]
-    chosen = None if ids is None else list(dict.fromkeys(ids))[:n]
-    recipe = Recipe(cells, targets, int(seed), precision)
-    return Plan(_subjects(models), recipe, dataset, options, load_data, n, chosen)
+    ids = None if ids is None else list(dict.fromkeys(ids))[:n]
+    sources, named = _models(models)
+    return Plan(
+        sources,
+        named,
+        explainers,
+        scorers,
+        cells,
+        name,
+        options,
+        dataset,
+        n,
+        ids,
+        targets,
+        int(seed),
+        precision,
+    )
 
 
-def _is_pair(item: Any) -> bool:
+def _is_pair(item: object) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
 
 
 def as_items(given: Any, kind: str) -> list[Any]:
-    """One item, a list of items, or a dict of (name, value) pairs."""
+    """Turn one item, a list of items or a dict of (name, value) pairs into a list."""
     if isinstance(given, Mapping):
         items = list(given.items())
     elif isinstance(given, list | tuple) and not (_is_pair(given) and not isinstance(given[1], str | tuple)):
@@ -131,30 +127,32 @@ def as_items(given: Any, kind: str) -> list[Any]:
     return items
 
 
-def _numbered(name: str, taken: Sequence[str]) -> str:
+def _numbered(name: str, taken: Collection[str]) -> str:
     """Tell apart two things that only have a default name in common, such as two lambdas."""
     candidates = [name, *(f"{name} #{number}" for number in range(2, len(taken) + 2))]
-    return next(each for each in candidates if each not in taken)
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _subjects(models: Any) -> list[Subject]:
-    subjects: list[Subject] = []
+def _models(models: Models) -> tuple[dict[str, ModelLike | Trained], set[str]]:
+    sources: dict[str, ModelLike | Trained] = {}
+    named = set()
     for item in as_items(models, "model"):
         name, source = item if _is_pair(item) else (None, item)
         if isinstance(source, Trained):
-            name = label = source.name
+            name = source.name
         elif isinstance(source, nn.Module):
-            model = load_model(source)
-            name = name or model.name
-            label = name or type(model.network).__name__
+            name = name or load_model(source).name
         else:
             check_name(source)
-            name = label = name or os.fspath(source)
-        subjects.append(Subject(_numbered(label, [each.name for each in subjects]), source, name is not None))
-    return subjects
+            name = name or os.fspath(source)
+        label = _numbered(name or type(load_model(source).network).__name__, sources)
+        sources[label] = source
+        if name is not None:
+            named.add(label)
+    return sources, named
 
 
-def _steps(given: Any, make: Callable[..., Step], kind: str, ours: Mapping[str, Any]) -> list[Step]:
+def _steps(given: Methods, make: Callable[..., Step], kind: str, ours: Collection[str]) -> list[Step]:
     steps: list[Step] = []
     for item in as_items(given, kind):
         if _is_pair(item) and callable(item[1]):
@@ -165,27 +163,25 @@ def _steps(given: Any, make: Callable[..., Step], kind: str, ours: Mapping[str, 
             step = make(item, {})
         if not isinstance(item[-1] if _is_pair(item) else item, str | Mapping) and step.name in ours:
             raise InputError(f"{step.name!r} names one of the package's {kind}s. Give yours another name.")
-        if step in steps:
-            continue
-        clashes = [each.name for each in steps if each.settings == step.settings]
-        steps.append(replace(step, name=_numbered(step.name, clashes)))
+        if step not in steps:
+            clashes = [other.name for other in steps if other.settings == step.settings]
+            steps.append(replace(step, name=_numbered(step.name, clashes)))
     return steps
 
 
-def _data(data: Any) -> tuple[str, Mapping[str, Any], Callable[[], Dataset]]:
+def _data(data: Any) -> tuple[str, _Options, Dataset | None]:
     name, options = data if _is_pair(data) and isinstance(data[1], Mapping) else (data, {})
     if isinstance(name, str) and name in DATASETS:
-        options = settings.changed(name, DATASETS[name].function(), options)
-        return name, options, lambda: load_dataset(name, **options)
+        return name, settings.changed(name, DATASETS[name].function(), options), None
     if isinstance(name, str | os.PathLike):
         dataset = load_dataset(name, **options)
     elif isinstance(data, Dataset):
         dataset = data
-    elif isinstance(data, Sequence) and data and all(isinstance(each, Sample) for each in data):
+    elif isinstance(data, Sequence) and data and all(isinstance(item, Sample) for item in data):
         samples = {str(sample.id): sample for sample in data}
         if len(samples) < len(data):
             raise InputError("Two samples have the same id, so their rows would mix. Make ids unique.")
         dataset = Dataset("samples", list(samples), samples.__getitem__)
     else:
-        raise InputError("data must be a data set's name, a folder, or a non-empty sequence of Sample.")
-    return dataset.name, dataset.options, lambda: dataset
+        raise InputError("data must be a data set or its name, a folder, or a non-empty sequence of Sample.")
+    return dataset.name, dataset.options, dataset

@@ -1,13 +1,14 @@
 """The two ways to answer a chapter's audits, trainings and studies: compute them, or replay them."""
 
 import time
-from functools import cached_property
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
+from xaibook import paths
 from xaibook.errors import InputError, XaibookError
-from xaibook.experiments.audit import compute
+from xaibook.experiments.audit_runs import LiveAudits, replay_table
 from xaibook.experiments.parts import Resources
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.studies import Outcome, Study, outcomes_for_recording, recorded_outcomes, run_cached
@@ -18,21 +19,13 @@ from xaibook.experiments.training import (
     recorded_classifiers,
     train,
 )
-from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.models.devices import choose_batch_size, choose_device
-from xaibook.seeding import fingerprint
 from xaibook.store import provenance
-from xaibook.store.earlier import Earlier
+from xaibook.store.index import RowIndex
 from xaibook.store.recording import Recording
-from xaibook.store.table import COLUMNS, CURVE_COLUMNS, KEY, Row, as_table, curve_points, options_text
 
 Contents = tuple[dict[str, pd.DataFrame], dict[str, bytes]]  # a recording's tables and its other files
 STUDY_BATCH = 16  # the least by default: the studies' networks and images are small
-_SAMPLE_COLUMNS = ["dataset", "options", "sample", "position", "available", "fingerprint"]
-
-
-def _rounded(probability: float) -> float:
-    return float(f"{probability:.4g}")
 
 
 class LiveRun:
@@ -43,18 +36,14 @@ class LiveRun:
         device: str,
         batch_size: int | None,
         scheduler: str | None = None,
-        earlier: Earlier | None = None,
+        earlier: Mapping[str, Recording] | None = None,
     ) -> None:
         self.device, self.batch_size, self.scheduler = device, batch_size, scheduler
-        self.earlier = earlier
+        indices = [RowIndex(recording, name) for name, recording in (earlier or {}).items()]
+        self.audits = LiveAudits(device, batch_size, scheduler, paths.cache_dir(), indices)
         self.hardware: set[str] = set()
-        self.precisions: set[str] = set()
         self.started = time.perf_counter()
         self.commit = provenance.commit()
-        self.rows: dict[tuple[Any, ...], Row] = {}
-        self.samples: dict[tuple[str, str, str], Row] = {}
-        self.weights: dict[str, str] = {}
-        self.with_curves: set[tuple[Any, ...]] = set()
         self.classifiers: dict[str, Trained] = {}
         self.outcomes: dict[str, Outcome] = {}
         self.data_fingerprints: dict[str, str] = {}
@@ -87,66 +76,27 @@ class LiveRun:
         return self.classifiers[training.name]
 
     def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
-        earlier = None if curves else self.earlier  # a recording rounds its curves, or lacks them
-        result = compute(
-            plan, device=self.device, batch_size=self.batch_size, scheduler=self.scheduler, earlier=earlier
-        )
-        self.hardware |= result.hardware
-        self.precisions.add(plan.recipe.precision)
-        rows = {tuple(row[column] for column in KEY): row for row in result.rows}
-        self.rows |= rows
-        if curves:
-            self.with_curves.update(rows)
-        self.weights |= result.weight_fingerprints
-        for name, position in result.positions.items():
-            key = (plan.dataset, options_text(plan.options), name)
-            known = self.samples.get(key, {}).get("fingerprint", "")
-            self.samples[key] = dict(zip(("dataset", "options", "sample"), key, strict=True)) | {
-                "position": position,
-                "available": result.available,
-                "fingerprint": result.sample_fingerprints.get(name, known),
-            }
-        return as_table(result.rows, COLUMNS + CURVE_COLUMNS * curves)
+        return self.audits.table(plan, curves)
 
     def manifest(self) -> dict[str, Any]:
-        data: dict[str, list[str]] = {}
-        for (dataset, _, _), sample in sorted(self.samples.items()):
-            data.setdefault(dataset, []).append(sample["fingerprint"])
-        return {
+        audits = self.audits.manifest()
+        return audits | {
             "commit": self.commit,
-            "extends": self.earlier.sources(self.rows.values()) if self.earlier else [],
-            "seeds": sorted(
-                {row["seed"] for row in self.rows.values()}
-                | {each.study.seed for each in self.outcomes.values()}
-            ),
+            "seeds": sorted(audits["seeds"] | {each.study.seed for each in self.outcomes.values()}),
             "libraries": provenance.libraries(),
-            "hardware": "; ".join(sorted(self.hardware)),
-            "precision": ", ".join(sorted(self.precisions)) or "fp32",
+            "hardware": "; ".join(sorted(audits["hardware"] | self.hardware)),
             "batch_size": choose_batch_size(self.device, self.batch_size),
-            "weights": self.weights,
-            "data": {
-                name: {"samples": len(each), "fingerprint": fingerprint(*each)} for name, each in data.items()
-            }
+            "data": audits["data"]
             | {name: {"fingerprint": each} for name, each in self.data_fingerprints.items()},
             "run_seconds": round(time.perf_counter() - self.started),
-            # Unlike run_seconds, this counts the rows that were resumed from the cache.
-            "compute_seconds": round(sum(row["seconds"] for row in self.rows.values())),
             "training_seconds": sum(each.facts["seconds"] for each in self.classifiers.values())
             + sum(each.facts["seconds"] for each in self.outcomes.values()),
         }
 
     def contents(self) -> Contents:
-        tables = {
-            "scores": as_table(self.rows.values(), [*COLUMNS, "version"]),
-            "samples": pd.DataFrame(self.samples.values(), columns=_SAMPLE_COLUMNS),
-        }
-        # Curves would be most of a recording: it keeps those that were asked for, rounded.
-        points = curve_points(row for key, row in self.rows.items() if key in self.with_curves)
-        if not points.empty:
-            tables["curves"] = points.assign(probability=points["probability"].map(_rounded))
         trainings, files = classifiers_for_recording(self.classifiers.values(), self.kept)
         studies, weights = outcomes_for_recording(self.outcomes, self.kept)
-        return tables | trainings | studies, files | weights
+        return self.audits.tables() | trainings | studies, files | weights
 
 
 class Replay:
@@ -154,8 +104,7 @@ class Replay:
 
     def __init__(self, recording: Recording, command: str) -> None:
         self.recording, self.command = recording, command
-        rows = recording.tables["scores"].to_dict("records")
-        self.rows = {self._key(row): row for row in rows}
+        self.index = RowIndex(recording)
         self.classifiers = recorded_classifiers(recording)
         self.outcomes = recorded_outcomes(recording)
         # A study that names its labels is also answered by one that left them open and read those.
@@ -174,21 +123,7 @@ class Replay:
         return found
 
     def table(self, plan: Plan, curves: bool = False) -> pd.DataFrame:
-        rows, ids = [], self._ids(plan)
-        for subject in plan.subjects:
-            # A module could hold any weights, whatever it is called.
-            known = isinstance(subject.source, str) or subject.source is self.classifiers.get(subject.name)
-            for name in ids:
-                for cell in plan.recipe.cells:
-                    key = self._key(plan.blank_row(subject, cell, name))
-                    if key not in self.rows or not known:
-                        raise self._lacks(
-                            f"{cell.metric.name} of {cell.method.name} for {subject.name} on sample {name} "
-                            f"of {plan.dataset} (seed {plan.recipe.seed}, settings {cell.settings}, "
-                            f"version {cell.version})"
-                        )
-                    rows.append(self.rows[key])
-        return as_table(self._with_curves(rows) if curves else rows, COLUMNS + CURVE_COLUMNS * curves)
+        return replay_table(plan, curves, self.index, self.classifiers, self._lacks)
 
     def manifest(self) -> dict[str, Any]:
         return self.recording.manifest
@@ -196,43 +131,5 @@ class Replay:
     def contents(self) -> Contents:
         return self.recording.tables, self.recording.files
 
-    @cached_property
-    def _curves(self) -> dict[Any, Row]:
-        stored = self.recording.tables.get("curves", curve_points([]))
-        x, y = stored["fraction"].to_numpy(), stored["probability"].to_numpy()
-        return {
-            key: {"fractions": x[points].tolist(), "curve": y[points].tolist()}
-            for key, points in stored.groupby(KEY).indices.items()
-        }
-
-    def _with_curves(self, rows: list[Row]) -> list[Row]:
-        curved = []
-        for row in rows:
-            points = self._curves.get(tuple(row[each] for each in KEY))
-            if points is None and row["status"] == "ok" and row["metric"] in CURVED_METRICS:
-                raise self._lacks(f"the {row['metric']} curves of {row['method']} for {row['model']}")
-            curved.append(row | (points or dict.fromkeys(CURVE_COLUMNS)))
-        return curved
-
-    def _ids(self, plan: Plan) -> list[str]:
-        if plan.ids is not None:
-            return plan.ids
-        samples = self.recording.tables["samples"]
-        samples = samples[
-            (samples["dataset"] == plan.dataset) & (samples["options"] == options_text(plan.options))
-        ]
-        if samples.empty:
-            raise self._lacks(f"the data set {plan.dataset} with options {options_text(plan.options)}")
-        available = int(samples["available"].iloc[0])
-        wanted = min(plan.n or available, available)
-        first = samples[samples["position"] < wanted].sort_values("position")
-        if len(first) < wanted:
-            raise self._lacks(f"{wanted - len(first)} of the first {wanted} samples of {plan.dataset}")
-        return list(first["sample"])
-
     def _lacks(self, what: str) -> XaibookError:
         return XaibookError(f"The recorded results lack {what}. To compute it, run `{self.command}`.")
-
-    @staticmethod
-    def _key(row: Row) -> tuple[Any, ...]:
-        return tuple(row[column] for column in [*KEY, "version"])

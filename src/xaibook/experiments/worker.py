@@ -1,122 +1,160 @@
-"""The rows of one model on a few samples. Whatever goes wrong with a sample becomes that sample's status."""
+"""Filling in blank rows with one model. Whatever goes wrong with a sample becomes that sample's status."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
 
 from xaibook.datasets.sample import Sample
 from xaibook.errors import NotApplicable, describe
-from xaibook.experiments.plan import Recipe
+from xaibook.experiments.plan import Plan
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.inputs import checked_images
 from xaibook.explainers.method import Method
 from xaibook.metrics.case import Case, Score, Unscored
+from xaibook.metrics.catalog import TIMED_METRICS
 from xaibook.metrics.cost import timed_map
 from xaibook.metrics.score import checked_mask
-from xaibook.models.devices import BatchLimit
+from xaibook.models.devices import BatchLimit, hardware
 from xaibook.models.engine import Engine, make_engine
 from xaibook.models.model import Model
+from xaibook.store.table import Row
+
+
+def filled(row: Row, score: Score, target: int | None = None) -> Row:
+    return row | score._asdict() | {"target": target}
+
+
+def unscored(rows: Iterable[Row], error: Exception) -> list[Row]:
+    """Fill in rows with the error that left them without a value."""
+    return [filled(row, _reason(error)) for row in rows]
+
+
+def _reason(error: Exception) -> Score:
+    if isinstance(error, Unscored):
+        return Score(status=error.status, detail=str(error))
+    status = "not_applicable" if isinstance(error, NotApplicable) else "failed"
+    return Score(status=status, detail=describe(error))
 
 
 @dataclass
-class Job:
-    """A sample, and the cells that it still lacks, by their index in the recipe."""
-
-    sample: Sample
-    cells: list[int]
-
-
-class Result(NamedTuple):
-    sample: str
-    cell: int
-    target: int | None
-    outcome: Score
-
-
-def outcome_of(error: BaseException) -> Score:
-    if isinstance(error, Unscored):
-        return Score(status=error.status, detail=str(error))
-    return Score(
-        status="not_applicable" if isinstance(error, NotApplicable) else "failed", detail=describe(error)
-    )
-
-
 class Worker:
-    """Follows a recipe with one frozen model, in this process."""
+    """Follows a plan in this process. Use it inside `frozen_eval(model)`."""
 
-    def __init__(self, recipe: Recipe, model: Model, batch_size: int) -> None:
-        self.recipe, self.model, self.limit = recipe, model, BatchLimit(batch_size)
-        self.engine: Engine | None = None
+    plan: Plan
+    model: Model
+    batch_size: int
+    on_map: Callable[[Method, Batch, Tensor], None] | None = None  # sees every batch's maps
 
-    def work(self, jobs: Sequence[Job]) -> Iterator[Result]:
-        """Yield each result as it is made. A map is computed once, for all of its metrics."""
-        groups: dict[tuple[object, ...], list[Job]] = {}
-        for job in jobs:
+    def __post_init__(self) -> None:
+        self.hardware = hardware(self.model.device)
+        self._limit = BatchLimit(self.batch_size)
+        self._engine: Engine | None = None  # tuned on the first images, so a fully cached audit needs none
+
+    def work(self, missing: dict[Sample, list[Row]]) -> Iterator[Row]:
+        """Yield each of the samples' blank rows as soon as it is filled in."""
+        by_shape: dict[torch.Size, list[Sample]] = {}
+        for sample, rows in missing.items():
             try:
-                checked_images(job.sample.image[None], self.model)
-                self._candidates(job.sample)
+                checked_images(sample.image[None], self.model)
+                self._candidates(sample)
             except Exception as error:
-                yield from self._settle(job, list(job.cells), None, outcome_of(error))
+                yield from unscored(rows, error)
             else:
-                groups.setdefault(tuple(job.sample.image.shape), []).append(job)
-        for group in groups.values():
-            yield from self._work_in_parts(group, alone=False)
+                by_shape.setdefault(sample.image.shape, []).append(sample)
+        for samples in by_shape.values():
+            # After a lack of memory go on in smaller batches, and after any other error one sample at a time.
+            alone = False
+            while part := samples[: 1 if alone else self._limit.size]:
+                try:
+                    yield from self._work_together({sample: missing[sample] for sample in part})
+                except Exception as error:
+                    if self._limit.lowered_by(error):
+                        continue
+                    alone = True
+                    if len(part) > 1:
+                        continue
+                    yield from unscored(missing[part[0]], error)
+                samples = samples[len(part) :]
 
-    def _work_in_parts(self, jobs: list[Job], *, alone: bool) -> Iterator[Result]:
-        """After a lack of memory go on in smaller batches, and after any other error one sample at a time."""
-        while pending := [job for job in jobs if job.cells]:
-            part = pending[: 1 if alone else self.limit.size]
-            try:
-                yield from self._work_together(part)
-            except Exception as error:
-                if self.limit.lowered_by(error):
-                    continue
-                if len(part) == 1:
-                    yield from self._settle(part[0], list(part[0].cells), None, outcome_of(error))
-                alone = True
+    def finish(self) -> Iterable[list[Row]]:
+        """Return the batches that are still under way, as only a cluster's can be."""
+        return []
 
-    def _work_together(self, jobs: list[Job]) -> Iterator[Result]:
-        images = self.model.place(torch.stack([job.sample.image for job in jobs]))
-        self.engine = self.engine or make_engine(self.model, images, self.recipe.precision)
-        candidates = [self._candidates(job.sample) for job in jobs]
-        ids = [str(job.sample.id) for job in jobs]
-        batch = Batch(self.engine, images, candidates, ids, self.recipe.seed, self.limit)
+    def batch(self, samples: Sequence[Sample], candidates: Sequence[list[int] | None]) -> Batch:
+        images = self.model.place(torch.stack([sample.image for sample in samples]))
+        self._engine = self._engine or make_engine(self.model, images, self.plan.precision)
+        ids = [str(sample.id) for sample in samples]
+        return Batch(self._engine, images, candidates, ids, self.plan.seed, self._limit)
 
-        # No map is made for a sample that none of its metrics could score.
-        unscored = [self._unannotated(job, batch) for job in jobs]
-        methods = {id(cell.method): cell.method for cell in self.recipe.cells}.values()
-        wanted = {
-            id(method): [[i for i in job.cells if self.recipe.cells[i].method is method and i not in lacks]
-                         for job, lacks in zip(jobs, unscored, strict=True)]
-            for method in methods
-        }  # fmt: skip
-        together = [each for each in methods if not each.costly and all(wanted[id(each)])]
-        maps = {id(method): self.maps(method, batch) for method in together}
-        for index, job in enumerate(jobs):
-            target = batch.targets[index]
-            case = self._case(job.sample, batch.single(index), target)
-            for cell, outcome in unscored[index].items():
-                yield from self._settle(job, [cell], target, outcome)
-            for method in methods:
-                if cells := wanted[id(method)][index]:
-                    timed = method.costly and any(
-                        self.recipe.cells[i].metric.name == "seconds" for i in cells
-                    )
-                    found = (
-                        maps[id(method)][index]
-                        if id(method) in maps
-                        else self.maps(method, case.sample, timed=timed)[0]
-                    )
-                    for cell in cells:
-                        yield from self._settle(job, [cell], target, self._score(cell, case, found))
+    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Score]:
+        """Return each image's map, or why it has none. A batch of several raises, to be tried in parts."""
+
+        def explain() -> Tensor:
+            return timed_map(method, batch)[0] if timed else method(batch)
+
+        try:
+            maps = self._limit.attempt(explain) if len(batch.ids) == 1 else explain()
+        except Exception as error:
+            if len(batch.ids) > 1 and not isinstance(error, NotApplicable):
+                raise
+            return [_reason(error)] * len(batch.ids)
+        if self.on_map:
+            self.on_map(method, batch, maps)
+        return list(maps)
+
+    def _work_together(self, missing: dict[Sample, list[Row]]) -> Iterator[Row]:
+        """Make the maps that gain from a batch. All that can raise comes before the first row."""
+        batch = self.batch(list(missing), [self._candidates(sample) for sample in missing])
+        unannotated, scorable = zip(*(self._split(*item, batch) for item in missing.items()), strict=True)
+        wanted_by_all = set.intersection(*({row["cell"][0] for row in rows} for rows in scorable))
+        batched = {
+            number: self.maps(method, batch)
+            for number, method in enumerate(self.plan.methods)
+            if number in wanted_by_all and not method.costly
+        }
+        streams: list[Iterable[Row]] = []
+        for index, (sample, target) in enumerate(zip(missing, batch.targets, strict=True)):
+            case = self._case(sample, batch.single(index), target)
+            its_maps = {number: maps[index] for number, maps in batched.items()}
+            streams.append([row | {"target": target} for row in unannotated[index]])
+            streams.append(self._score_sample(scorable[index], case, target, its_maps))
+        return chain(*streams)
+
+    def _split(self, sample: Sample, rows: list[Row], batch: Batch) -> tuple[list[Row], list[Row]]:
+        """Separate the rows whose metric lacks its annotation, so that no map is made for them."""
+        case = self._case(sample, batch)
+        reasons = {j: self.plan.metrics[j].unannotated(case) for j in {row["cell"][1] for row in rows}}
+        unannotated = [filled(row, reason) for row in rows if (reason := reasons[row["cell"][1]])]
+        return unannotated, [row for row in rows if not reasons[row["cell"][1]]]
+
+    def _score_sample(
+        self, rows: list[Row], case: Case, target: int, maps: dict[int, Tensor | Score]
+    ) -> Iterator[Row]:
+        """Score one sample. A map that `maps` lacks is made once, for all of its metrics."""
+        for number, group in groupby(rows, lambda row: row["cell"][0]):
+            method = self.plan.methods[number]
+            its_rows = list(group)
+            timed = method.costly and any(row["metric"] in TIMED_METRICS for row in its_rows)
+            heatmap = maps[number] if number in maps else self.maps(method, case.sample, timed=timed)[0]
+            for row in its_rows:
+                score = self._score(row, case, heatmap) if isinstance(heatmap, Tensor) else heatmap
+                yield filled(row, score, target)
+
+    def _score(self, row: Row, case: Case, heatmap: Tensor) -> Score:
+        i, j = row["cell"]
+        try:
+            case = replace(case, map=heatmap.double(), method=self.plan.methods[i])
+            return self._limit.attempt(lambda: self.plan.metrics[j](case))
+        except Exception as error:
+            return _reason(error)
 
     def _candidates(self, sample: Sample) -> list[int] | None:
-        if self.recipe.targets == "predicted":
+        if self.plan.targets == "predicted":
             return None
-        if self.recipe.targets == "label":
+        if self.plan.targets == "label":
             if sample.label is None:
                 raise Unscored("no_annotation", "the sample has no label")
             return [int(sample.label)]
@@ -125,48 +163,14 @@ class Worker:
         return sample.present_classes()
 
     def _case(self, sample: Sample, batch: Batch, target: int | None = None) -> Case:
-        """The sample's annotations, with a blank map. Until the target is known, those of all categories."""
-        shape, others = sample.image.shape[-2:], None
-        if self.recipe.targets == "present":
+        """Pair the sample's annotations with a blank map: all categories' until the target is known."""
+        shape = sample.image.shape[-2:]
+        others = None
+        if self.plan.targets == "present":
             others = checked_mask(sample.mask, "masks", shape) if len(sample.categories) > 1 else None
             if target is not None:
                 sample = sample.about(target)
                 others = None if others is None or sample.mask is None else others & ~sample.mask.bool()
-        masks = checked_mask(sample.mask, "masks", shape), checked_mask(sample.ignore, "ignore", shape)
-        return Case(torch.zeros(shape), *masks, sample.boxes, batch, others=others)
-
-    def _unannotated(self, job: Job, batch: Batch) -> dict[int, Score]:
-        case, cells = self._case(job.sample, batch), self.recipe.cells
-        metrics = {id(cells[index].metric): cells[index].metric for index in job.cells}
-        outcomes = {key: metric.unannotated(case) for key, metric in metrics.items()}
-        return {index: found for index in job.cells if (found := outcomes[id(cells[index].metric)])}
-
-    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Score]:
-        """An error in a batch of several goes up, since one sample must not take its mates with it."""
-
-        def make() -> Tensor:
-            return timed_map(method, batch)[0] if timed else method(batch)
-
-        try:
-            return list(self.limit.attempt(make) if len(batch.ids) == 1 else make())
-        except Exception as error:
-            if len(batch.ids) > 1 and not isinstance(error, NotApplicable):
-                raise
-            return [outcome_of(error)] * len(batch.ids)
-
-    def _score(self, index: int, case: Case, found: Tensor | Score) -> Score:
-        if isinstance(found, Score):
-            return found
-        cell = self.recipe.cells[index]
-        try:
-            return self.limit.attempt(
-                lambda: cell.metric(replace(case, map=found.double(), method=cell.method))
-            )
-        except Exception as error:
-            return outcome_of(error)
-
-    @staticmethod
-    def _settle(job: Job, cells: list[int], target: int | None, outcome: Score) -> Iterator[Result]:
-        for cell in cells:
-            job.cells.remove(cell)
-            yield Result(str(job.sample.id), cell, target, outcome)
+        mask = checked_mask(sample.mask, "masks", shape)
+        ignore = checked_mask(sample.ignore, "ignore", shape)
+        return Case(torch.zeros(shape), mask, ignore, sample.boxes, batch, others=others)

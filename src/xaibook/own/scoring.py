@@ -2,9 +2,9 @@
 
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,17 +13,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from xaibook.datasets.folder import BadAnnotation, storable
-from xaibook.datasets.sample import Dataset, Sample
+from xaibook.datasets.sample import Sample
 from xaibook.errors import describe
-from xaibook.experiments.collector import Collector, open_cache
-from xaibook.experiments.plan import Plan, Recipe
+from xaibook.experiments.audit import audit_samples, open_cache
+from xaibook.experiments.plan import Plan
 from xaibook.experiments.worker import Worker
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.catalog import CONTROLS
 from xaibook.explainers.method import Method
-from xaibook.metrics.case import Score
-from xaibook.models.devices import hardware
-from xaibook.models.engine import make_engine
 from xaibook.models.model import Model
 from xaibook.seeding import fingerprint
 from xaibook.store.table import COLUMNS, DTYPES, Row
@@ -44,51 +41,48 @@ class Scored:
             values.append(sys.intern(row[name]) if type(row[name]) is str else row[name])
 
     def table(self) -> pd.DataFrame:
-        # As objects, the rows share their strings.
-        table = pd.DataFrame(self.columns, dtype=object)
-        return table.astype(DTYPES)
-
-
-class _KeepingWorker(Worker):
-    """Keeps the maps of the first images, by image, class and method, for the report's examples."""
-
-    def __init__(self, recipe: Recipe, model: Model, batch_size: int) -> None:
-        super().__init__(recipe, model, batch_size)
-        self.kept: dict[tuple[str, int], dict[str, Tensor]] = {}
-
-    def maps(self, method: Method, batch: Batch, *, timed: bool = False) -> Sequence[Tensor | Score]:
-        made = super().maps(method, batch, timed=timed)
-        for key, found in zip(zip(batch.ids, batch.targets, strict=True), made, strict=True):
-            if isinstance(found, Tensor) and (key in self.kept or len(self.kept) < _KEPT_IMAGES):
-                self.kept.setdefault(key, {})[method.name] = found
-        return made
+        return pd.DataFrame(self.columns, dtype=object).astype(DTYPES)  # as objects, rows share their strings
 
 
 class Scorer:
-    """Follows a plan with one frozen model. Draws are seeded by an image's pixels, not its name."""
+    """Follows a plan with one frozen model. Draws and cached rows go by an image's pixels, not its name."""
 
-    def __init__(self, plan: Plan, model: Model, batch_size: int) -> None:
-        self.plan, self.model, (self.subject,) = plan, model, plan.subjects
+    def __init__(self, plan: Plan, model: Model, batch_size: int, cache: Path | None) -> None:
+        (self.name,) = plan.models
+        self.model = model
         self.dataset = plan.load_data()
-        self.worker = _KeepingWorker(plan.recipe, model, batch_size)
-        self.machine = hardware(model.device)
-        self.store = open_cache(model, model.fingerprint(), "by-image") if self.subject.cached else None
+        self.worker = Worker(plan, model, batch_size, on_map=self._keep_map)
+        self.cache = (
+            open_cache(cache, model, model.fingerprint(), "by-image") if cache and plan.named else None
+        )
+        self._scored = Scored()
+        self._seen: set[str] = set()
+        self._correct: dict[str, bool] = {}
+        self._maps: dict[tuple[str, int], dict[str, Tensor]] = {}  # by pixels, target and method
 
     def score_all(self, *, progress: bool) -> Scored:
-        found, seen, times, told = Scored(), set[str](), list[float](), not progress
-        ids = self.dataset.ids[: self.plan.n]
-        with tqdm(ids, "Scoring", unit="image", disable=None if progress else True) as bar:
-            for done, name in enumerate(bar, 1):
-                started = time.perf_counter()
-                if (sample := self._read(name, found)) and self._score(sample, found, seen):
+        images = replace(self.dataset[: self.worker.plan.n], read=self._read_to_score)
+        stream = audit_samples(self.worker, self.name, images, cache=self.cache)
+        times = []
+        estimated = not progress
+        started = time.perf_counter()
+        with tqdm(stream, "Scoring", len(images), unit="image", disable=None if progress else True) as bar:
+            for done, (name, rows) in enumerate(bar, 1):
+                if name in self._correct and any(row["status"] == "ok" for row in rows):
+                    self._scored.hits.append(self._correct[name])
+                if rows[0]["content"] or name not in self._scored.unreadable:
+                    for row in rows:
+                        self._scored.add(row)
+                if any(row["source"] == "worker" for row in rows):
                     times.append(time.perf_counter() - started)
+                started = time.perf_counter()
                 # The first image also pays for imports and tuning, so the second is the one to go by.
-                if not told and (len(times) == 2 or done == len(ids)):
-                    left = (len(ids) - done) * (times[-1] if times else 0)
-                    bar.write(_expected(sum(times) + left, len(ids)), file=sys.stdout)
+                if not estimated and (len(times) == 2 or done == len(images)):
+                    left = (len(images) - done) * (times[-1] if times else 0)
+                    bar.write(_expected(sum(times) + left, len(images)), file=sys.stdout)
                     sys.stdout.flush()
-                    told = True
-        return found
+                    estimated = True
+        return self._scored
 
     def read(self, name: str) -> Sample:
         try:
@@ -97,51 +91,50 @@ class Scorer:
             return error.sample
 
     def maps(self, sample: Sample, target: int) -> dict[str, Tensor]:
-        """The scored maps again, but for the controls and for methods that fail on this image."""
-        images, ids = self.model.place(sample.image[None]), [fingerprint(sample.image)]
-        self.worker.engine = self.worker.engine or make_engine(self.model, images)
-        batch = Batch(self.worker.engine, images, [[target]], ids, self.plan.recipe.seed, self.worker.limit)
-        found, kept = {}, self.worker.kept.get((ids[0], target), {})
-        for name, method in {cell.method.name: cell.method for cell in self.plan.recipe.cells}.items():
-            if name not in CONTROLS:
-                with suppress(Exception):  # its rows say why
-                    found[name] = kept[name] if name in kept else method(batch)[0]
-        return found
+        """Return the scored maps again, but for the controls and for methods that fail on this image."""
+        pixels = fingerprint(sample.image)
+        batch = self.worker.batch([replace(sample, id=pixels)], [[target]])
+        kept = self._maps.get((pixels, target), {})
+        maps = {
+            method.name: kept[method.name] if method.name in kept else self.worker.maps(method, batch)[0]
+            for method in self.worker.plan.methods
+            if method.name not in CONTROLS
+        }
+        return {name: heatmap for name, heatmap in maps.items() if isinstance(heatmap, Tensor)}
 
-    def _read(self, name: str, found: Scored) -> Sample | None:
+    def _keep_map(self, method: Method, batch: Batch, maps: Tensor) -> None:
+        key = batch.ids[0], batch.targets[0]
+        if key in self._maps or len(self._maps) < _KEPT_IMAGES:
+            self._maps.setdefault(key, {})[method.name] = maps[0]
+
+    def _read_to_score(self, name: str) -> Sample:
+        """Read an image under the hash of its pixels. An unreadable file gets one row, not one a metric."""
         try:
-            return self.dataset.read(name)
+            sample = self.dataset.read(name)
         except Exception as error:
-            found.unreadable[name] = reason = storable(describe(error))
-            row = self.plan.blank_row(self.subject, self.plan.recipe.cells[0], name)
-            row |= {"method": "", "metric": "", "settings": "{}", "target": None, "value": None}
-            found.add(row | {"status": "failed", "detail": reason})
-            return error.sample if isinstance(error, BadAnnotation) else None
-
-    def _score(self, sample: Sample, found: Scored, seen: set[str]) -> bool:
-        """Whether it took any work: the cache may have all of its rows."""
-        pixels, worked = fingerprint(sample.image), False
-        collector = Collector(self.plan, self.subject, [pixels])
-        collector.store = self.store
-        alone = Dataset(self.dataset.name, [pixels], lambda _: replace(sample, id=pixels))
-        for jobs in collector.batches(alone, 1, f"{self.machine}, batches of {self.worker.limit.size}"):
-            collector.take(self.worker.work(jobs))
-            worked = True
-        for row in collector.rows[pixels]:
-            found.add(row | {"sample": str(sample.id)})
-        if pixels in seen:
-            found.copies.append(str(sample.id))
-        elif sample.label is not None and any(row["status"] == "ok" for row in collector.rows[pixels]):
-            with torch.no_grad():
-                answer = self.model(self.model.place(sample.image[None])).argmax()
-            found.hits.append(int(answer) == sample.label)
-        seen.add(pixels)
-        return worked
+            self._scored.unreadable[name] = reason = storable(describe(error))
+            row = self.worker.plan.blank_rows(self.name, name)[0] | {"status": "failed", "detail": reason}
+            self._scored.add(
+                row | {"method": "", "metric": "", "settings": "{}", "target": None, "value": None}
+            )
+            if not isinstance(error, BadAnnotation):
+                raise
+            sample = error.sample
+        pixels = fingerprint(sample.image)
+        if pixels in self._seen:
+            self._scored.copies.append(name)
+        elif sample.label is not None:
+            with suppress(Exception), torch.no_grad():  # its rows say why the model refuses it
+                self._correct[name] = (
+                    int(self.model(self.model.place(sample.image[None])).argmax()) == sample.label
+                )
+        self._seen.add(pixels)
+        return replace(sample, id=pixels)
 
 
 def _expected(seconds: float, count: int) -> str:
     unit, length = ("hours", 3600) if seconds > 7200 else ("minutes", 60) if seconds > 120 else ("seconds", 1)
-    hint = (
-        " For a first look, --images 200 takes a fair sample." if seconds > _LONG_RUN and count > 200 else ""
-    )
-    return f"Expected time: about {max(2, round(seconds / length))} {unit} for {count:,} images.{hint}"
+    text = f"Expected time: about {max(2, round(seconds / length))} {unit} for {count:,} images."
+    if seconds > _LONG_RUN and count > 200:
+        return f"{text} For a first look, --images 200 takes a fair sample."
+    return text

@@ -21,8 +21,7 @@ def table_checksum(table: pd.DataFrame) -> str:
         chunk = table.iloc[start : start + CHUNK_ROWS]
         fields = [pa.repeat(", {", len(chunk))]
         for number, (name, place) in enumerate(columns):
-            key = ", " * (number > 0) + json.dumps({name: 0})[1:-2]
-            fields += [key, _as_json(chunk.iloc[:, place])]
+            fields += [", " if number else "", json.dumps({name: 0})[1:-2], _as_json(chunk.iloc[:, place])]
         rows = pc.binary_join_element_wise(*fields, "}", "")
         # The rows' texts lie end to end in one buffer. The table's first has no comma before it.
         text = rows.buffers()[2][: pc.sum(pc.binary_length(rows)).as_py()]
@@ -32,7 +31,7 @@ def table_checksum(table: pd.DataFrame) -> str:
 
 
 def _as_json(column: pd.Series) -> pa.Array:
-    """Each value's JSON. A number or a text that repeats is encoded once."""
+    """Encode each value as JSON. A number or a text that repeats is encoded once."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind == "f":
         # By their bits, since 0.0 and -0.0 are equal but are written differently.
         places, bits = pd.factorize(column.to_numpy(np.float64).view(np.int64))
@@ -45,6 +44,6 @@ def _as_json(column: pd.Series) -> pa.Array:
             pass  # a file name that is not UTF-8, or an integer beyond 64 bits
         else:
             coded = values.dictionary_encode(null_encoding="encode")
-            return pa.array([json.dumps(each) for each in coded.dictionary.to_pylist()]).take(coded.indices)
+            return pa.array([json.dumps(item) for item in coded.dictionary.to_pylist()]).take(coded.indices)
     plain = column.astype(object).where(column.notna(), None)
-    return pa.array([json.dumps(each, sort_keys=True) for each in plain])
+    return pa.array([json.dumps(value, sort_keys=True) for value in plain])

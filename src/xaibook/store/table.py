@@ -13,19 +13,25 @@ KEY = ["dataset", "model", "seed", "method", "metric", "settings", "sample"]
 COLUMNS = [*KEY, "target", "value", "status", "detail"]
 DTYPES = {"seed": "int64", "target": "Int64", "value": "float64"}
 CURVE_COLUMNS = ["fractions", "curve"]
+# What an audit's rows say of their making, where it is known: the fingerprints of the model and the sample,
+# the machine, a share of the time, and whether they came from the "worker", the "cache" or a named recording.
+PROVENANCE = {"weights": "", "content": "", "hardware": "", "seconds": 0.0, "source": ""}
 
 Row = dict[str, Any]
 
 
-def as_table(rows: Iterable[Row], columns: Iterable[str] = COLUMNS) -> pd.DataFrame:
-    table = pd.DataFrame(list(rows), columns=list(columns))
-    return table.astype(DTYPES)
+def row_key(row: Row) -> tuple[Any, ...]:
+    return tuple(row[column] for column in KEY)
+
+
+def as_table(rows: Iterable[Row], columns: Iterable[str] = COLUMNS, *, curves: bool = False) -> pd.DataFrame:
+    return pd.DataFrame(list(rows), columns=[*columns, *(CURVE_COLUMNS if curves else [])]).astype(DTYPES)
 
 
 def curve_points(rows: Iterable[Row]) -> pd.DataFrame:
-    """The rows' curves as they are stored: one row for each point."""
+    """Return the rows' curves as they are stored: one row for each point."""
     points = [
-        [*(row[column] for column in KEY), fraction, value]
+        [*row_key(row), fraction, value]
         for row in rows
         for fraction, value in zip(row["fractions"] or [], row["curve"] or [], strict=True)
     ]
@@ -33,7 +39,7 @@ def curve_points(rows: Iterable[Row]) -> pd.DataFrame:
 
 
 def encode_settings(targets: str, precision: str, **groups: Mapping[str, Any]) -> str:
-    """The `settings` column: JSON of what differs from the defaults, such as {"metric.region": "boxes"}."""
+    """Make the `settings` column: JSON of what differs from the defaults, as {"metric.region": "boxes"}."""
     flat = {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
     if targets != "predicted":
         flat["targets"] = targets
@@ -48,7 +54,7 @@ def encode_settings(targets: str, precision: str, **groups: Mapping[str, Any]) -
 
 
 def options_text(options: Mapping[str, Any]) -> str:
-    """A data set's options, as the text that joins a recording's scores to its samples."""
+    """Write a data set's options as the text that joins a recording's scores to its samples."""
     return json.dumps(dict(options), sort_keys=True)
 
 

@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, get_args
@@ -17,18 +17,20 @@ from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import DataMissing
 from xaibook.experiments import training
-from xaibook.experiments.audit import compute
+from xaibook.experiments.audit import audit_samples
 from xaibook.experiments.parts import PartResult, batch_size, in_parts, joined, split
-from xaibook.experiments.plan import make_plan
+from xaibook.experiments.plan import Plan, make_plan
 from xaibook.experiments.studies import Outcome, Study, StudyLoader
 from xaibook.experiments.training import Training, train
+from xaibook.experiments.worker import Worker
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.catalog import METRICS
-from xaibook.papers.metric_trial.damage import Damage, damaged
-from xaibook.papers.metric_trial.linear_reader import fit_templates, linear_reader
+from xaibook.models.loading import load_model
+from xaibook.models.model import frozen_eval
+from xaibook.papers.metric_trial.ground_truth import Damage, damaged, fit_templates, linear_reader
 from xaibook.store.table import KEY, as_table
 
-Entries = Sequence[Sequence[Any]]  # each a name and its settings
+Entries = Sequence[Sequence[Any]]  # pairs of a name and its settings
 LEAST_BATCH = 32  # the networks and the digits are so small that fewer waste time, even on a CPU
 
 
@@ -50,8 +52,8 @@ class MetricStudy(Study):
     n_train: int | None = None  # the digits to which the linear reader is fitted
 
     def datasets(self) -> Sequence[Dataset]:
-        taught = load_dataset("planted", split="train", copies=1)
-        return [load_dataset("planted", split="test")[: self.n], taught[: self.n_train]]
+        train_set = load_dataset("planted", split="train", copies=1)
+        return [load_dataset("planted", split="test")[: self.n], train_set[: self.n_train]]
 
     def builds_on(self) -> dict[str, int]:
         versions = {f"method {name}": METHODS[name].version for name, _ in self.maps if name in METHODS}
@@ -59,41 +61,43 @@ class MetricStudy(Study):
         return versions | ({} if self.classifier is None else {"training": training.VERSION})
 
     def run(self, device: torch.device) -> Outcome:
-        tested, taught = self.datasets()
+        test_set, train_set = self.datasets()
         weights: bytes | None
         if self.classifier is None:
-            weights = safetensors.torch.save({"templates": fit_templates(taught)})
+            weights = safetensors.torch.save({"templates": fit_templates(train_set)})
         else:
             weights = train(Training(**self.classifier), str(device)).weights
-        parts = self._score(Outcome({}, weights=weights), tested, device)
+        parts = self._score(Outcome({}, weights=weights), test_set, device)
         return Outcome(
             {"scores": joined(parts, "scores")}, {"correct": [part["correct"] for part in parts]}, weights
         )
 
     def rebuilt(self, outcome: Outcome) -> Callable[[Sample], nn.Module]:
-        """From a sample to its classifier: the linear reader has other weights for each."""
+        """Return a function from a sample to its classifier: the linear reader has other weights for each."""
         return partial(self._classifier_of, self._module(outcome))
 
     def recheck(
         self, recorded: StudyLoader, photos: int, draws: random.Random, device: torch.device
     ) -> dict[str, pd.DataFrame]:
-        tested = self.datasets()[0]
-        some = tested.only(draws.sample(tested.ids, min(photos, len(tested))))
-        rows = joined(self._score(recorded(self), some, device), "scores")
+        test_set = self.datasets()[0]
+        drawn = test_set.only(draws.sample(test_set.ids, min(photos, len(test_set))))
+        rows = joined(self._score(recorded(self), drawn, device), "scores")
         failed = recorded(self).tables["scores"].query("status == 'failed'")  # they say nothing of the code
         return {"scores": rows[~rows.set_index(KEY).index.isin(failed.set_index(KEY).index)]}
 
     def test_scores(self, outcome: Outcome) -> dict[str, list[bool]]:
-        """Only the reader's: a classifier is among its chapter's trainings."""
+        """Return only the linear reader's: a classifier is among its chapter's trainings."""
         return {"accuracy": outcome.facts["correct"]} if self.classifier is None else {}
 
     @staticmethod
-    def method(name: str, given: Mapping[str, Any], sample: Sample) -> Any:
-        """A map of the trial as a function, or for one of the package's methods its settings."""
+    def method(name: str, given: Mapping[str, Any], sample: Sample | None = None) -> Any:
+        """Return a map of the trial as a function, or for one of the package's methods its settings.
 
-        def mask(model: nn.Module, images: Tensor, targets: Tensor) -> Tensor:
-            assert sample.mask is not None
-            return sample.mask[None].float()
+        The map "mask" is that of `sample`. With none, it is the `true_mask` that the model was told.
+        """
+
+        def mask(model: Any, images: Tensor, targets: Tensor) -> Tensor:
+            return torch.as_tensor(model.true_mask if sample is None else sample.mask)[None].float()
 
         if name in get_args(Damage):
             return partial(damaged, **{"kind": name, **given})
@@ -114,31 +118,29 @@ class MetricStudy(Study):
     def _name(self) -> str:
         return "Linear reader" if self.classifier is None else self.classifier["title"]
 
-    def _score(self, outcome: Outcome, tested: Dataset, device: torch.device) -> list[PartResult]:
-        label, jobs = f"Trying the metrics on {self._name()}", [(one,) for one in split(tested, 1)]
-        return in_parts(label, self._score_one, self._module(outcome), jobs, device)
+    def _score(self, outcome: Outcome, test_set: Dataset, device: torch.device) -> list[PartResult]:
+        module = self._module(outcome)
+        maps = [(_title(name, given), self.method(name, given)) for name, given in self.maps]
+        metrics = [_metric(name, given) for name, given in self.metrics]
+        plan = make_plan(module, maps, metrics, test_set, seed=self.seed)
+        work = partial(self._score_digit, replace(plan, models={}, data=None))  # each part is sent its own
+        parts = [(digit,) for digit in split(test_set, 1)]
+        return in_parts(f"Trying the metrics on {self._name()}", work, module, parts, device)
 
-    def _score_one(self, module: nn.Module, one: Dataset, device: torch.device) -> PartResult:
-        (sample,) = one
-        model = self._classifier_of(module, sample).to(device)  # an audit runs a module where it is
+    def _score_digit(self, plan: Plan, module: nn.Module, digit: Dataset, device: torch.device) -> PartResult:
+        (sample,) = digit
+        model = load_model(self._classifier_of(module, sample)).to(device)
+        model.true_mask = sample.mask  # type: ignore[assignment]
         with torch.no_grad():
             correct = int(model(sample.image[None].to(device)).argmax()) == sample.label
-        maps = [(_title(name, given), self.method(name, given, sample)) for name, given in self.maps]
-        metrics = [_metric(*each) for each in self.metrics]
-        plan = make_plan({self._name(): model}, maps, metrics, one, seed=self.seed)
-        size = max(batch_size(), LEAST_BATCH)
-        with warnings.catch_warnings(action="ignore"):  # Quantus warns of every constant map
-            rows = as_table(
-                compute(plan, device=str(device), batch_size=size, cache=False, progress=False).rows
-            )
+        with frozen_eval(model), warnings.catch_warnings(action="ignore"):  # Quantus warns of constant maps
+            worker = Worker(plan, model, max(batch_size(), LEAST_BATCH))
+            ((_, scores),) = audit_samples(worker, self._name(), digit)
+        rows = as_table(scores)
         # Quantus also refuses some, by an assertion that would fail again in every run.
-        refused = (rows["metric"] == "mprt") & rows["detail"].str.match(
-            "(?i)AssertionError.*attribution", na=False
-        )
-        return {
-            "scores": rows.assign(status=rows["status"].mask(refused, "not_applicable")),
-            "correct": correct,
-        }
+        refused = rows["detail"].str.match("(?i)AssertionError.*attribution", na=False)
+        rows.loc[refused & (rows["metric"] == "mprt"), "status"] = "not_applicable"
+        return {"scores": rows, "correct": correct}
 
 
 def _title(name: str, given: Mapping[str, Any]) -> str:
