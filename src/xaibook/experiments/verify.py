@@ -12,7 +12,7 @@ import pandas as pd
 
 from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.sample import Dataset
-from xaibook.errors import DataMissing, InputError, WeightsUnavailable, XaibookError
+from xaibook.errors import DataMissing, InputError, WeightsUnavailable
 from xaibook.experiments import checks as comparing
 from xaibook.experiments.audit import compute
 from xaibook.experiments.checks import CELL, Checks
@@ -173,17 +173,16 @@ def _recompute(
     plan = make_plan(source, named("method"), named("metric"), dataset, ids=ids, targets=rule, seed=seed)
     # Only the pairs that were recorded: a costly metric may have been run on some methods alone.
     recorded = set(rows[["method", "metric", "settings"]].itertuples(index=False, name=None))
-    cells = [
-        each for each in plan.recipe.cells if (each.method.name, each.metric.name, each.settings) in recorded
-    ]
-    result = compute(replace(plan, recipe=replace(plan.recipe, cells=cells)), device=device, cache=False)
-    if model not in result.weight_fingerprints:
-        first = result.rows[0]
-        raise (WeightsUnavailable if first["status"] == "unavailable" else XaibookError)(first["detail"])
-    if result.weight_fingerprints[model] != recording.manifest["weights"].get(model):
+    cells = [cell for cell in plan.cells if (cell["method"], cell["metric"], cell["settings"]) in recorded]
+    computed = compute(replace(plan, cells=cells), device)
+    if (first := computed[0])["status"] == "unavailable":
+        raise WeightsUnavailable(first["detail"])
+    if first["weights"] != recording.manifest["weights"].get(model):
         checks.notes.append(
             f"{model}: its fingerprint (weights and structure) differs from the recorded one."
         )
-    fresh = as_table(result.rows, [*COLUMNS, "version"])
+    fresh = as_table(computed, [*COLUMNS, "version"])
     pairs = rows.merge(fresh, how="left", on=KEY, suffixes=("", "_now"))
-    return pairs.assign(fingerprint=pairs["sample"].map(result.sample_fingerprints))
+    return pairs.assign(
+        fingerprint=pairs["sample"].map({row["sample"]: row["content"] or None for row in computed})
+    )

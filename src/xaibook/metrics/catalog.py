@@ -63,4 +63,5 @@ METRICS = {
     "pnr": MetricEntry("balance.pnr", "Positive-to-negative ratio", "balance", "lower", (0, math.inf)),
 }
 MACHINE_METRICS = ("seconds", "megabytes")  # another machine gives another value
+TIMED_METRICS = ("seconds",)  # these time a map, so a costly one is timed as it is first made
 CURVED_METRICS = ("deletion", "insertion")

@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from xaibook import paths
 from xaibook.datasets.boxes import box_mask
 from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.folder import BadAnnotation
@@ -133,7 +134,7 @@ def audit_report(
             notes = [*ready.notes, *about_methods, *dataset.notes]
             if progress:
                 print(*notes, "Timing the first images.", sep="\n", flush=True)
-            scorer = Scorer(plan, ready.model, batch_size)
+            scorer = Scorer(plan, ready.model, batch_size, paths.cache_dir())
             scored = scorer.score_all(progress=progress)
             findings = _judged(table := scored.table(), scored)
             examples = [_example(scorer, ready.classes, *each) for each in findings.examples()]
@@ -145,11 +146,11 @@ def audit_report(
     if progress and afterwards:
         print(*afterwards, sep="\n")
 
-    facts = _facts(plan, ready, scorer.machine)
+    facts = _facts(plan, ready, scorer.worker.hardware)
     skipped = scored.unreadable | dict(dataset.skipped)
     sections = audit_page.sections(findings, examples, facts, notes + afterwards, skipped)
     if files:
-        page = audit_page.document(plan.subjects[0].name, dataset.name, sections)
+        page = audit_page.document(scorer.name, dataset.name, sections)
         # Neither takes its place until both are whole.
         with replacing(files[0]) as scores_draft, replacing(files[1]) as page_draft:
             write_csv(table, scores_draft)
@@ -185,13 +186,13 @@ def _has_region(sample: Sample) -> bool:
 
 def _named(plan: Plan, given: ModelLike) -> Plan:
     """`plan`, with the model under the name that the reader knows it by."""
-    methods = {id(cell.method): cell.method.name for cell in plan.recipe.cells}
-    name, count = Counter(methods.values()).most_common(1)[0]
+    name, count = Counter(method.name for method in plan.methods).most_common(1)[0]
     if count > 1:
         raise InputError(f"{name} is listed at two settings. A report ranks one: compare them with `audit`.")
-    (subject,) = plan.subjects
-    known_as = Path(given).name if isinstance(given, str) and not subject.cached else subject.name
-    return replace(plan, subjects=[replace(subject, name=known_as)])
+    (model,) = plan.models.values()
+    return (
+        replace(plan, models={Path(given).name: model}) if isinstance(given, str) and not plan.named else plan
+    )
 
 
 def _judged(table: pd.DataFrame, scored: Scored) -> Findings:
@@ -249,10 +250,10 @@ def _facts(plan: Plan, ready: network.Ready, machine: str) -> dict[str, str]:
     channels, height, width = ready.shape
     colours = f"{channels} channel{'s' * (channels > 1)}"
     return {
-        "Model": f"{plan.subjects[0].name}, with {ready.classes:,} classes",
+        "Model": f"{next(iter(plan.models))}, with {ready.classes:,} classes",
         "Input": f"{width} x {height} pixels in {colours}, {_scaling(ready.model)}",
-        "Class explained": "the model's prediction" if plan.recipe.targets == "predicted" else "the label",
-        "Seed": str(plan.recipe.seed),
+        "Class explained": "the model's prediction" if plan.targets == "predicted" else "the label",
+        "Seed": str(plan.seed),
         "Machine": machine,
     }
 

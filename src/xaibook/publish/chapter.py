@@ -23,7 +23,7 @@ from xaibook.report import claims
 from xaibook.report.display import Shown
 from xaibook.report.ledger import ledger_table
 from xaibook.report.statistics import Estimate
-from xaibook.store.earlier import Earlier, lineage
+from xaibook.store.index import lineage
 from xaibook.store.recording import (
     Recording,
     check_replaceable,
@@ -70,7 +70,7 @@ class Chapter:
         chosen = self._chosen
         if self.mode == "replay":
             return Replay(read_intact(paths.results_dir() / self._name), self.command())
-        earlier = Earlier(paper_recordings(self._name)) if self.mode == "extend" else None
+        earlier = paper_recordings(self._name) if self.mode == "extend" else None
         return LiveRun(chosen.device, chosen.batch_size, chosen.scheduler, earlier)
 
     @cached_property
