@@ -182,11 +182,8 @@ def audit_samples(
 
     by_sample: dict[str, list[Row]] = {}
     for row in stream():
-        if (
-            row["metric"] in MACHINE_METRICS
-            and row["status"] == "ok"
-            and row["source"] in ("worker", "cache")
-        ):
+        timed_here = row["metric"] in MACHINE_METRICS and row["source"] in ("worker", "cache")
+        if timed_here and row["status"] == "ok":
             row["detail"] = machine
         by_sample.setdefault(name := row["sample"], []).append(row)
         if len(by_sample[name]) == len(worker.plan.cells):

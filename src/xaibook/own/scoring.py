@@ -52,9 +52,7 @@ class Scorer:
         self.model = model
         self.dataset = plan.load_data()
         self.worker = Worker(plan, model, batch_size, on_map=self._keep_map)
-        self.cache = (
-            open_cache(cache, model, model.fingerprint(), "by-image") if cache and plan.named else None
-        )
+        self.cache = cache if plan.named else None
         self._scored = Scored()
         self._seen: set[str] = set()
         self._correct: dict[str, bool] = {}
@@ -62,7 +60,8 @@ class Scorer:
 
     def score_all(self, *, progress: bool) -> Scored:
         images = replace(self.dataset[: self.worker.plan.n], read=self._read_to_score)
-        stream = audit_samples(self.worker, self.name, images, cache=self.cache)
+        cache = self.cache and open_cache(self.cache, self.model, self.model.fingerprint(), "by-image")
+        stream = audit_samples(self.worker, self.name, images, cache=cache)
         times = []
         estimated = not progress
         started = time.perf_counter()
@@ -70,7 +69,7 @@ class Scorer:
             for done, (name, rows) in enumerate(bar, 1):
                 if name in self._correct and any(row["status"] == "ok" for row in rows):
                     self._scored.hits.append(self._correct[name])
-                if rows[0]["content"] or name not in self._scored.unreadable:
+                if rows[0]["content"] or name not in self._scored.unreadable:  # or it has its one row
                     for row in rows:
                         self._scored.add(row)
                 if any(row["source"] == "worker" for row in rows):
@@ -108,15 +107,13 @@ class Scorer:
             self._maps.setdefault(key, {})[method.name] = maps[0]
 
     def _read_to_score(self, name: str) -> Sample:
-        """Read an image under the hash of its pixels. An unreadable file gets one row, not one a metric."""
+        """Read an image under the hash of its pixels. An unreadable file gets a single row."""
         try:
             sample = self.dataset.read(name)
         except Exception as error:
             self._scored.unreadable[name] = reason = storable(describe(error))
-            row = self.worker.plan.blank_rows(self.name, name)[0] | {"status": "failed", "detail": reason}
-            self._scored.add(
-                row | {"method": "", "metric": "", "settings": "{}", "target": None, "value": None}
-            )
+            row = self.worker.plan.blank_rows(self.name, name, method="", metric="", settings="{}")[0]
+            self._scored.add(row | {"target": None, "value": None, "status": "failed", "detail": reason})
             if not isinstance(error, BadAnnotation):
                 raise
             sample = error.sample
@@ -125,9 +122,8 @@ class Scorer:
             self._scored.copies.append(name)
         elif sample.label is not None:
             with suppress(Exception), torch.no_grad():  # its rows say why the model refuses it
-                self._correct[name] = (
-                    int(self.model(self.model.place(sample.image[None])).argmax()) == sample.label
-                )
+                logits = self.model(self.model.place(sample.image[None]))
+                self._correct[name] = int(logits.argmax()) == sample.label
         self._seen.add(pixels)
         return replace(sample, id=pixels)
 
