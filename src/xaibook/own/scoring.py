@@ -52,7 +52,8 @@ class Scorer:
         self.model = model
         self.dataset = plan.load_data()
         self.worker = Worker(plan, model, batch_size, on_map=self._keep_map)
-        self.cache = cache if plan.named else None
+        cache = cache if plan.named else None
+        self.cache = open_cache(cache, model, model.fingerprint(), "by-image") if cache else None
         self._scored = Scored()
         self._seen: set[str] = set()
         self._correct: dict[str, bool] = {}
@@ -60,8 +61,7 @@ class Scorer:
 
     def score_all(self, *, progress: bool) -> Scored:
         images = replace(self.dataset[: self.worker.plan.n], read=self._read_to_score)
-        cache = self.cache and open_cache(self.cache, self.model, self.model.fingerprint(), "by-image")
-        stream = audit_samples(self.worker, self.name, images, cache=cache)
+        stream = audit_samples(self.worker, self.name, images, cache=self.cache)
         times = []
         estimated = not progress
         started = time.perf_counter()
