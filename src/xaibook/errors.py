@@ -1,4 +1,4 @@
-"""Errors whose message names the cause and the mend. The command line prints them with no traceback."""
+"""Errors whose message names the cause and the fix. The command line prints them with no traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -25,7 +25,7 @@ class NotApplicable(XaibookError, ValueError):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest one that is."""
+    """Make the error for a name that is not among `known`, with the nearest one that is."""
     choices = list(known)
     message = f"Unknown {kind} {name!r}."
     if nearest := get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5):
@@ -36,6 +36,6 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
 
 
 def describe(error: BaseException) -> str:
-    """An error as one line, for a row's `detail` or for a message that wraps it."""
+    """Format an error as one line, for a row's `detail` or for a message that wraps it."""
     text = " ".join(str(error).split())
     return text if isinstance(error, XaibookError) else f"{type(error).__name__}: {text[:400]}"

@@ -20,9 +20,12 @@ from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xaibook.errors import describe
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _PLAIN = (NoneType, bool, int, float, complex, str, bytes)
 _INERT = (type(threading.Lock()), type(threading.RLock()), io.TextIOBase)  # they cannot change a result
@@ -31,18 +34,18 @@ _ALWAYS_LIBRARIES = {"xaibook", "torch", "torchvision", "timm", "numpy"}  # even
 
 
 def array_parts(array: Any) -> tuple[bytes, Any]:
-    """The shape and type of a tensor or of anything that NumPy reads, and a buffer of its contents."""
+    """Return the shape and type of a tensor or of anything that NumPy reads, and a buffer of its contents."""
     if isinstance(array, _loaded("torch", "Tensor")):
         flat = array.detach().cpu().resolve_conj().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
         return f"{tuple(array.shape)}{array.dtype}".encode(), flat.numpy().data
     import numpy as np  # here, so that the command line starts without it
 
     values = np.ascontiguousarray(array).reshape(-1)
-    about = f"{np.shape(array)}{values.dtype!r}".encode()
-    return about, _Hasher().digest(values.tolist()) if values.dtype.hasobject else values.view(np.uint8).data
+    header = f"{np.shape(array)}{values.dtype!r}".encode()
+    return header, _Hasher().digest(values.tolist()) if values.dtype.hasobject else values.view(np.uint8).data
 
 
-def source_version(function: Any) -> str | None:
+def source_version(function: object) -> str | None:
     """Hash a plug-in with its helpers, closures, defaults, globals and attributes.
 
     Returns None, with a warning, if it holds something that cannot be read. Its rows are then not cached.
@@ -50,18 +53,15 @@ def source_version(function: Any) -> str | None:
     return _version(function, getattr(function, "__name__", type(function).__name__))
 
 
-def network_version(network: Any) -> str | None:
-    """Hash the user's own modules in a network, less their weights. It is "" if there are none."""
+def network_version(network: "nn.Module") -> str | None:
+    """Hash the user's own modules in a network, without their weights. It is "" if there are none."""
     common = vars(sys.modules["torch"].nn.Module())  # what every module has: weights, hooks and mode
-    own = [
-        (type(each), {key: value for key, value in vars(each).items() if key not in common})
-        for each in network.modules()
-        if not _is_library(type(each).__module__)
-    ]
-    return _version(own, type(network).__name__) if own else ""
+    modules = [module for module in network.modules() if not _is_library(type(module).__module__)]
+    code = [(type(module), {k: v for k, v in vars(module).items() if k not in common}) for module in modules]
+    return _version(code, type(network).__name__) if code else ""
 
 
-def _version(code: Any, name: str) -> str | None:
+def _version(code: object, name: str) -> str | None:
     try:
         return _Hasher().digest(code).hex()[:16]
     except Exception as error:  # each object refuses in its own way
@@ -80,7 +80,8 @@ class _Hasher:
 
     def digest(self, item: Any) -> bytes:
         if type(item) in _PLAIN:
-            return hashlib.sha256(type(item).__name__.encode() + _as_bytes(item)).digest()
+            content = item if type(item) is bytes else repr(item).encode()
+            return hashlib.sha256(type(item).__name__.encode() + content).digest()
         if id(item) not in self._seen:
             self._seen[id(item)] = item, self.digest(f"a cycle to depth {self._depth}")
             self._depth += 1
@@ -98,12 +99,8 @@ class _Hasher:
         return self._seen[id(item)][1]
 
 
-def _as_bytes(value: Any) -> bytes:
-    return value if type(value) is bytes else repr(value).encode()
-
-
 def _parts(item: Any) -> Any:
-    """All that decides how an object behaves."""
+    """List all that decides how an object behaves."""
     if type(item) in (list, tuple):
         return item
     if type(item) in (dict, MappingProxyType):
@@ -134,22 +131,20 @@ def _parts(item: Any) -> Any:
 
 
 def _object_parts(item: Any) -> Any:
-    """What pickling would save of an object. Nothing is ever unpickled."""
+    """List what pickling would save of an object. Nothing is ever unpickled."""
     if hasattr(type(item), "evaluate_batch"):
         # A Quantus metric's settings are its attributes, beside what each call leaves there.
-        return type(item), {
-            key: value for key, value in vars(item).items() if not _LEFT_BY_QUANTUS.search(key)
-        }
+        return type(item), {k: v for k, v in vars(item).items() if not _LEFT_BY_QUANTUS.search(k)}
     reduce = copyreg.dispatch_table.get(type(item))
     reduced = reduce(item) if reduce else item.__reduce_ex__(4)
     if isinstance(reduced, str):  # saved by its name, as is a built-in or a function under lru_cache
         return reduced, getattr(item, "__module__", None), getattr(item, "__wrapped__", None)
-    return [type(item), *(list(each) if isinstance(each, Iterator) else each for each in reduced)]
+    return [type(item), *(list(part) if isinstance(part, Iterator) else part for part in reduced)]
 
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    home = function.__globals__.get("__name__", "")  # a decorator's wrapper borrows its __module__
+    home = function.__globals__.get("__name__", "")  # a decorator's wrapper copies its __module__
     if _is_library(home):
         yield _library(home)
         if getattr(sys.modules.get(home), function.__name__, None) is function:
@@ -163,13 +158,13 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
 
 
 def _named_by(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
-    """The globals that `code` reads and the modules that it imports."""
+    """Yield the globals that `code` reads and the modules that it imports."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for at, step in enumerate(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in namespace:
             yield step.argval, namespace[step.argval]
         elif step.opname == "IMPORT_NAME":
-            level, names = steps[at - 2].argval, steps[at - 1].argval
+            level, names = (before.argval for before in steps[at - 2 : at])
             yield _imported("." * level + step.argval, names, namespace)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -186,20 +181,16 @@ def _imported(name: str, names: tuple[str, ...] | None, namespace: dict[str, Any
 
 
 def _attributes(owner: type | ModuleType) -> dict[str, Any]:
-    """A class's or a module's names, less those that Python keeps for itself."""
-    return {
-        name: value
-        for name, value in vars(owner).items()
-        if callable(value) or not re.fullmatch("__.*__|_abc_impl", name)
-    }
+    """Return a class's or a module's names, except those that Python keeps for itself."""
+    return {k: v for k, v in vars(owner).items() if callable(v) or not re.fullmatch("__.*__|_abc_impl", k)}
 
 
 def _is_library(module: str | None) -> bool:
     top = (module or "__main__").partition(".")[0]
     if top in _ALWAYS_LIBRARIES or top == "__main__":
         return top != "__main__"
-    found = sys.modules.get(top)
-    file = getattr(found, "__file__", None) or next(iter(getattr(found, "__path__", [])), None)
+    package = sys.modules.get(top)
+    file = getattr(package, "__file__", None) or next(iter(getattr(package, "__path__", [])), None)
     return _is_installed(file) if file else top in sys.stdlib_module_names
 
 
@@ -212,7 +203,7 @@ def _is_installed(file: str) -> bool:
 
 @cache
 def _library(module: str) -> tuple[str, ...]:
-    """The file counts too, since a package of the user's own may be installed again under one version."""
+    """Identify a library by version and file: a user's own package may be reinstalled under one version."""
     version = getattr(sys.modules.get(module.partition(".")[0]), "__version__", "")
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
     source = file.read_bytes() if file.suffix == ".py" and file.is_file() else b""
@@ -220,5 +211,5 @@ def _library(module: str) -> tuple[str, ...]:
 
 
 def _loaded(module: str, name: str) -> Any:
-    """A class of a library that may not be imported yet, in which case nothing is an instance of it."""
+    """Look up a library's class. If the library is not imported yet, nothing is an instance of the result."""
     return getattr(sys.modules.get(module), name, ())

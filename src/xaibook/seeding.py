@@ -19,8 +19,9 @@ def derive_seed(seed: int, sample: str, purpose: str) -> int:
 
 @contextmanager
 def global_seed(seed: int) -> Iterator[None]:
-    """Seed the global generators, which Captum and readers' functions draw from, and put them back after."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Seed the global generators, which Captum and users' functions draw from, and put them back after."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     mps_state = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
     try:
@@ -41,7 +42,7 @@ def global_seed(seed: int) -> Iterator[None]:
 
 
 def fingerprint(*parts: object) -> str:
-    """A short hash of plain values, and of tensors and arrays (shape, type and every byte) at any depth."""
+    """Hash plain values, and tensors and arrays (shape, type and every byte) at any depth."""
     digest = hashlib.sha256()
     for part in parts:
         if not _is_array(part):

@@ -11,7 +11,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import xaibook as xb
-from xaibook.bench import measure, passes, scaling
+from xaibook.bench import measure, timing
 from xaibook.cli import app
 from xaibook.report.speed import speed_html, speed_text
 
@@ -20,7 +20,7 @@ from xaibook.report.speed import speed_html, speed_text
 def short(monkeypatch):
     monkeypatch.setattr(measure, "REPEATS", 1)
     monkeypatch.setattr(measure, "BATCH_SIZES", (2,))
-    monkeypatch.setattr(passes, "peak_flops", lambda device, precision: 1e9)
+    monkeypatch.setattr(timing, "peak_flops", lambda device, precision: 1e9)
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_a_second_model_may_be_a_vit_and_bf16_is_timed_where_it_is_native(short,
     monkeypatch.setattr(measure, "load_model", lambda name, device: xb.load_model(small_vit(img_size=28)))
     monkeypatch.setattr(measure, "scaling", lambda *_: [{"images": 1, "seconds": 1, "peak_megabytes": 1}] * 2)
     monkeypatch.setattr(measure, "help_seconds", lambda: 1)
-    for module in (measure, passes):
+    for module in (measure, timing):
         monkeypatch.setattr(module, "fast_in_bf16", lambda device: True)
     threads = torch.get_num_threads()
     found = measure.measure("first", 1, "cpu", size=28, also="second")
@@ -59,9 +59,9 @@ def test_a_second_model_may_be_a_vit_and_bf16_is_timed_where_it_is_native(short,
 
 
 def test_a_passs_share_of_the_peak_counts_its_products(short, monkeypatch):
-    monkeypatch.setattr(passes, "fast_in_bf16", lambda device: False)
+    monkeypatch.setattr(timing, "fast_in_bf16", lambda device: False)
     model = xb.load_model(nn.Sequential(nn.Flatten(), nn.Linear(768, 5)))
-    rows = passes.passes("linear", model, random_images()[0], [1])
+    rows = timing.passes("linear", model, random_images()[0], [1])
     assert [(row["precision"], row["pass"], row["flops"]) for row in rows] == [
         ("fp32", "forward", 2 * 768 * 5),
         ("fp32", "gradient", 4 * 768 * 5),
@@ -91,7 +91,7 @@ def test_the_command_fails_on_any_disagreement(recorded, monkeypatch, agree, fai
 
 def test_the_bench_imports_without_resource(monkeypatch):
     monkeypatch.setitem(sys.modules, "resource", None)  # as on Windows
-    assert not hasattr(importlib.reload(scaling), "resource")
+    assert not hasattr(importlib.reload(timing), "resource")
 
 
 def test_a_disagreement_is_noticed():

@@ -3,8 +3,7 @@
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -15,9 +14,8 @@ import torch
 from torch import Tensor
 
 from xaibook.bench import ours, peers
-from xaibook.bench.passes import passes, threads
 from xaibook.bench.peers import Inputs, Results
-from xaibook.bench.scaling import help_seconds, scaling
+from xaibook.bench.timing import help_seconds, passes, scaling, threads
 from xaibook.datasets.catalog import load_dataset
 from xaibook.models.anatomy import cam_readout
 from xaibook.models.devices import fast_in_bf16, hardware, synchronise
@@ -29,11 +27,11 @@ FORMAT_VERSION = 1
 BATCH_SIZES = (1, 2, 4, 8, 16)
 TOLERANCE = 0.02
 REPEATS = 3  # of the two short workloads
-# On fewer photos, a short workload would mostly time the tuning.
-CAM_IMAGES, CURVE_IMAGES = 8, 4
-
-CNN, VIT = "resnet50.a1_in1k", "google/vit-base-patch16-224"
-WHOLE = "Seven methods, then Faithfulness Correlation of all seven"
+CAM_IMAGES = 8  # on fewer photos, a short workload would mostly time the fusing
+CURVE_IMAGES = 4
+CNN = "resnet50.a1_in1k"
+VIT = "google/vit-base-patch16-224"
+MAIN = "Seven methods, then Faithfulness Correlation of all seven"
 
 Sizes = dict[Callable[..., Results], int]  # each peer's batch size
 Summary = dict[str, Any]
@@ -43,31 +41,23 @@ Summary = dict[str, Any]
 class Timed:
     results: Results
     seconds: float
-    in_passes: float
+    in_passes: float = 0
 
 
 def measure(
     name: str, count: int, device: str, size: int = 224, *, also: str | None = None
 ) -> dict[str, Any]:
-    """Run the benchmark.
+    """Benchmark the model `name` on `count` packaged photos, and return what `xaibook bench --json` prints.
 
-    Args:
-        name: The model that gets every workload.
-        count: How many of the packaged photos it explains.
-        device: As in `load_model`.
-        size: The photos' side in pixels.
-        also: A second model, which gets the main workloads on half as many photos.
-
-    Returns:
-        What `xaibook bench --json` prints. `workloads` holds the first model's fp32 times beside the peers.
+    A second model, `also`, gets the main workloads on half as many photos.
     """
     model, pixels, inputs = _load(name, max(count, CAM_IMAGES), device, size)
     with warnings.catch_warnings(action="ignore"):  # the peers warn of many things that are meant here
         sizes = _best_batch_sizes(name, inputs, count)
         few = inputs.first(count)
-        (whole, *more), maps, scores = _seven_methods(name, few, sizes)
+        (main, *more), maps, scores = _seven_methods(name, few, sizes)
         workloads = [
-            whole,
+            main,
             _correlation(name, few, maps, scores),
             _cams(name, inputs, sizes[peers.cams]),
             _deletion(name, few, maps, sizes[peers.deletion]),
@@ -95,24 +85,27 @@ def measure(
         "more_workloads": more,
         "native_bf16": fast_in_bf16(pixels.device),
         "passes": timed,
-        "scaling": scaling(name, device, (3 * count, 30 * count)),
+        "scaling": list(scaling(name, device, (3 * count, 30 * count))),
         "help_seconds": help_seconds(),
     }
 
 
 def _load(name: str, count: int, device: str, size: int) -> tuple[Model, Tensor, Inputs]:
-    model, photos = load_model(name, device=device), list(load_dataset("photos", size=size)[:count])
+    model = load_model(name, device=device)
+    photos = load_dataset("photos", size=size)[:count]
     pixels = model.place(torch.stack([photo.image for photo in photos]))
     with torch.no_grad():
         targets = model(pixels).argmax(1)
-    readout, ids = cam_readout(model, pixels), [photo.id for photo in photos]
-    return model, pixels, Inputs(model.network, readout, model.normalised(pixels), targets, ids)
+    layer = cam_readout(model, pixels)
+    return model, pixels, Inputs(model.network, layer, model.normalised(pixels), targets, photos.ids)
 
 
 def _best_batch_sizes(name: str, every: Inputs, count: int) -> Sizes:
-    """Each peer's fastest batch size in a short trial, up to as many inputs as it has."""
+    """Find each peer's fastest batch size in a short trial, up to as many inputs as it has."""
     _say(f"the peers at each batch size, on {name}")
-    inputs, first, copies = every.first(count), every.first(1), max(4, count)
+    inputs = every.first(count)
+    first = every.first(1)
+    copies = max(4, count)
     maps = _random_maps(inputs)
     trials: list[tuple[partial[Results], int]] = [
         (partial(peers.gradients, inputs), count),
@@ -137,7 +130,7 @@ def _random_maps(inputs: Inputs) -> Tensor:
 
 
 def _seven_methods(name: str, inputs: Inputs, sizes: Sizes) -> tuple[list[Summary], Results, Timed]:
-    """The whole workload in fp32, and in bf16 if the device has it; and the peers' maps and scores."""
+    """Time the main workload in fp32, and in bf16 if it is native. Also return the peers' maps and scores."""
     device = inputs.images.device
 
     def peer(work: Callable[..., Results], *more: Any) -> Timed:
@@ -146,15 +139,15 @@ def _seven_methods(name: str, inputs: Inputs, sizes: Sizes) -> tuple[list[Summar
     _say("the seven methods and their Faithfulness Correlation")
     explainers = peers.gradients, peers.integrated_gradients, peers.noise_tunnels, peers.cams
     explained = list(map(peer, explainers))
-    maps = {method: each for timed in explained for method, each in timed.results.items()}
-    our_whole = partial(ours.maps_and_scores, inputs, list(maps), scored=True)
-    in_fp32 = _once(our_whole, device)
+    maps = {method: values for timed in explained for method, values in timed.results.items()}
+    our_side = partial(ours.maps_and_scores, inputs, list(maps), scored=True)
+    in_fp32 = _once(our_side, device)
     scores = peer(peers.correlation, maps)
-    results = maps | {f"{method} score": each for method, each in scores.results.items()}
-    whole = Timed(results, sum(each.seconds for each in [*explained, scores]), 0)
-    summaries = [_summary(WHOLE, name, inputs, 3.6 if name == VIT else 3.3, whole, in_fp32)]
+    results = maps | {f"{method} score": values for method, values in scores.results.items()}
+    theirs = Timed(results, sum(timed.seconds for timed in [*explained, scores]))
+    summaries = [_summary(MAIN, name, inputs, 3.6 if name == VIT else 3.3, theirs, in_fp32)]
     if fast_in_bf16(device):  # emulated, it would take hours
-        mixed = _summary(WHOLE, name, inputs, 5.5, whole, _once(partial(our_whole, precision="bf16"), device))
+        mixed = _summary(MAIN, name, inputs, 5.5, theirs, _once(partial(our_side, precision="bf16"), device))
         summaries.append(mixed | {"precision": "bf16", "agree": None})  # the peers stay in fp32
     return summaries, maps, scores
 
@@ -167,35 +160,34 @@ def _correlation(name: str, inputs: Inputs, maps: Results, theirs: Timed) -> Sum
 def _cams(name: str, inputs: Inputs, size: int) -> Summary:
     _say("the two CAMs")
     own = partial(ours.maps_and_scores, inputs, ["grad_cam", "grad_cam_pp"], scored=False)
-    sides = _in_turns(partial(peers.cams, inputs, size), own, inputs.images.device, REPEATS)
+    sides = _in_turns([partial(peers.cams, inputs, size), own], inputs.images.device, REPEATS)
     return _summary("Grad-CAM and Grad-CAM++", name, inputs, 3, *sides)
 
 
 def _deletion(name: str, inputs: Inputs, maps: Results, size: int) -> Summary:
     _say("deletion curves")
     ranked = maps["integrated_gradients"]  # it has no ties, which the two sides would break differently
-    theirs = partial(peers.deletion, inputs, size, ranked)
-    curves, own = _in_turns(theirs, partial(ours.deletion, inputs, ranked, 20), inputs.images.device, REPEATS)
+    sides = [partial(peers.deletion, inputs, size, ranked), partial(ours.deletion, inputs, ranked, 20)]
+    theirs, own = _in_turns(sides, inputs.images.device, REPEATS)
     # Our 21 points start at the intact image and Quantus's do not, so compare on its grid, untimed.
     own.results = {"curves": ours.deletion(inputs, ranked, 21)["curves"][:, 1:]}
-    return _summary("A deletion curve of 21 points", name, inputs, 1.1, curves, own)
+    return _summary("A deletion curve of 21 points", name, inputs, 1.1, theirs, own)
 
 
 def _beside_loaded(
     name: str, model: Model, image: Tensor, inputs: Inputs
 ) -> tuple[list[Summary], list[dict[str, Any]]]:
-    """Our fused copy beside the model as loaded: a deletion curve on one thread, and single passes."""
+    """Time our fused copy beside the model as loaded: a deletion curve on one thread, and single passes."""
     _say("single passes")
     if image.device.type != "cpu":
         return [], passes(name, model, image, [torch.get_num_threads()])
     timed = passes(name, model, image, sorted({torch.get_num_threads(), 1}, reverse=True))
     _say("a deletion curve on one thread")
     inputs = inputs.first(1 if name == VIT else CURVE_IMAGES)
-    given = inputs, _random_maps(inputs), 20
+    maps = _random_maps(inputs)
+    curves = [partial(work, inputs, maps, 20) for work in (ours.deletion_as_loaded, ours.deletion)]
     with threads(1):
-        sides = _in_turns(
-            partial(ours.deletion_as_loaded, *given), partial(ours.deletion, *given), image.device, 1
-        )
+        sides = _in_turns(curves, image.device, 1)
         title = "A deletion curve on one thread, beside the model as loaded"
         return [_summary(title, name, inputs, 1.7 if name == VIT else 1.4, *sides)], timed
 
@@ -216,44 +208,34 @@ def _summary(title: str, name: str, inputs: Inputs, target: float, theirs: Timed
     }
 
 
-def _difference(found: Tensor, expected: Tensor) -> float:
-    """The worst gap: between scores as they are, and between maps as a share of the peer's map."""
-    if found.ndim < 3:
-        return (found.nan_to_num(9) - expected.nan_to_num(9)).abs().max().item()
-    found, expected = found.flatten(1), expected.flatten(1)
+def _difference(actual: Tensor, expected: Tensor) -> float:
+    """Return the worst gap: between scores as they are, and between maps as a share of the peer's map."""
+    if actual.ndim < 3:
+        return (actual.nan_to_num(9) - expected.nan_to_num(9)).abs().max().item()
+    actual = actual.flatten(1)
+    expected = expected.flatten(1)
     if expected.min() == 0 and 0.99 < expected.max() <= 1:  # grad-cam scales each map from 0 to 1
-        found = found - found.amin(1, keepdim=True)
-        found = (found / found.amax(1, keepdim=True)).nan_to_num(0)
-    return ((found - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(0).max().item()
+        actual = actual - actual.amin(1, keepdim=True)
+        actual = (actual / actual.amax(1, keepdim=True)).nan_to_num(0)
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(0).max().item()
 
 
-def _in_turns(
-    theirs: Callable[[], Results], own: Callable[[], Results], device: torch.device, repeats: int
-) -> tuple[Timed, Timed]:
-    """Each side's best run. They alternate, so that a slow spell of the machine falls on both."""
-    runs = [(_once(theirs, device), _once(own, device)) for _ in range(repeats)]
-    first, second = (min(side, key=lambda run: run.seconds) for side in zip(*runs, strict=True))
-    return first, second
+def _in_turns(sides: Sequence[Callable[[], Results]], device: torch.device, repeats: int) -> list[Timed]:
+    """Return each side's best run. They alternate, so that a slow spell of the machine falls on both."""
+    runs = [[_once(work, device) for work in sides] for _ in range(repeats)]
+    return [min(side, key=lambda run: run.seconds) for side in zip(*runs, strict=True)]
 
 
 def _once(work: Callable[[], Results], device: torch.device) -> Timed:
-    with _timing_passes(device) as seconds:
-        started = time.perf_counter()
-        results = work()
-        return Timed(results, time.perf_counter() - started, sum(seconds))
-
-
-@contextmanager
-def _timing_passes(device: torch.device) -> Iterator[list[float]]:
-    """The seconds of each of our forward and backward passes."""
-    seconds: list[float] = []
+    """Time `work`, and within it our forward and backward passes."""
+    in_passes: list[float] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
             started = time.perf_counter()
             result = function(*arguments, **options)
             synchronise(device)
-            seconds.append(time.perf_counter() - started)
+            in_passes.append(time.perf_counter() - started)
             return result
 
         return call
@@ -262,7 +244,9 @@ def _timing_passes(device: torch.device) -> Iterator[list[float]]:
         mock.patch.object(Model, "forward", timed(Model.forward)),
         mock.patch("torch.autograd.grad", timed(torch.autograd.grad)),
     ):
-        yield seconds
+        started = time.perf_counter()
+        results = work()
+        return Timed(results, time.perf_counter() - started, sum(in_passes))
 
 
 def _say(text: str) -> None:

@@ -20,22 +20,21 @@ CORRELATION: dict[str, Any] = {"unit": "value", "transform": "abs", "fill": "min
 def maps_and_scores(
     inputs: Inputs, methods: Sequence[str], *, scored: bool, precision: Precision = "fp32"
 ) -> Results:
-    """The methods' maps by name and, if `scored`, their Faithfulness Correlations as "<method> score"."""
+    """Return the maps by method and, if `scored`, their Faithfulness Correlations as "<method> score"."""
     kept: list[Tensor] = []
 
     def keep(maps: Tensor) -> float:
         kept.append(maps[0])
         return 0.0
 
-    samples = [Sample(*each) for each in zip(inputs.ids, inputs.images, inputs.targets.tolist(), strict=True)]
+    samples = list(map(Sample, inputs.ids, inputs.images, inputs.targets.tolist()))
     metrics = [keep, ("faithfulness_correlation", CORRELATION)] if scored else [keep]
     table = audit(
         inputs.network, methods, metrics, samples, targets="label", precision=precision, progress=False
     )
-    rows = table[table["metric"] == "keep"]
-    found = iter(kept)
+    statuses = table.loc[table["metric"] == "keep", "status"]
     blank = torch.zeros(inputs.images.shape[-2:], dtype=torch.float64)  # a degenerate map reaches no metric
-    maps = torch.stack([next(found) if status == "ok" else blank for status in rows["status"]])
+    maps = torch.stack([kept.pop(0) if status == "ok" else blank for status in statuses])
     results = {name: maps[index :: len(methods)].float() for index, name in enumerate(methods)}
     for name, group in table[table["metric"] != "keep"].groupby("method"):
         results[f"{name} score"] = torch.tensor(group["value"].tolist())

@@ -64,37 +64,25 @@ def noise_tunnels(inputs: Inputs, size: int, passes: int = 20) -> Results:
 
     def attribute(kind: str, name: str, image: Tensor, target: Tensor) -> Tensor:
         def noisy(inputs: Tensor, sd: float, count: int) -> Tensor:
-            """Captum's own noise, drawn on the CPU as ours is."""
+            """Add Captum's own noise, drawn on the CPU as ours is."""
             return inputs.repeat_interleave(count, 0) + sd * torch.randn(count, *inputs.shape[1:]).to(inputs)
 
         with (
             global_seed(derive_seed(0, name, "noise")),
             mock.patch.object(tunnel, "_add_noise_to_input", noisy),
         ):
-            return tunnel.attribute(
-                image.clone().requires_grad_(),
-                kind,
-                passes,
-                nt_samples_batch_size=size,
-                target=target,
-                abs=False,
-            )
+            image = image.clone().requires_grad_()
+            return tunnel.attribute(image, kind, passes, nt_samples_batch_size=size, target=target, abs=False)
 
-    return {
-        kind: _maps(
-            [attribute(kind, name, *part) for name, part in zip(inputs.ids, inputs.parts(1), strict=True)]
-        )
-        for kind in ("smoothgrad", "vargrad")
-    }
+    named = [(name, *part) for name, part in zip(inputs.ids, inputs.parts(1), strict=True)]
+    return {kind: _maps([attribute(kind, *part) for part in named]) for kind in ("smoothgrad", "vargrad")}
 
 
 def cams(inputs: Inputs, size: int) -> Results:
     results = {}
     for name, variant in {"grad_cam": GradCAM, "grad_cam_pp": GradCAMPlusPlus}.items():
         with variant(inputs.network, [inputs.readout.module], inputs.readout.as_grid) as cam:
-            parts = [
-                cam(x, [ClassifierOutputTarget(each) for each in y.tolist()]) for x, y in inputs.parts(size)
-            ]
+            parts = [cam(x, list(map(ClassifierOutputTarget, y.tolist()))) for x, y in inputs.parts(size)]
         results[name] = torch.from_numpy(np.concatenate(parts))
     return results
 
@@ -127,7 +115,7 @@ def deletion(inputs: Inputs, size: int, maps: Tensor, passes: int = 21) -> Resul
 
 
 def _call(metric: Any, inputs: Inputs, size: int, maps: Tensor) -> Tensor:
-    arrays = (each.cpu().numpy() for each in (inputs.images, inputs.targets, maps))
+    arrays = (tensor.cpu().numpy() for tensor in (inputs.images, inputs.targets, maps))
     return torch.tensor(metric(inputs.network, *arrays, batch_size=size, device=str(inputs.images.device)))
 
 

@@ -4,38 +4,38 @@ from typing import Any
 
 import pandas as pd
 
+from xaibook.report.names import backbone_title
 from xaibook.report.tables import table
 
 _HEADER = ["Work", "Model", "Photos", "Other side", "xaibook", "Faster", "Target", "In passes", "Largest gap"]
 _PASS_HEADER = ["Model", "Pass", "Threads", "Precision", "As loaded", "xaibook", "Peak", "Share of peak"]
-_TITLES = {"resnet50.a1_in1k": "ResNet-50", "google/vit-base-patch16-224": "ViT-B/16"}
 
 _Table = tuple[list[list[str]], list[str], str]  # rows, header and caption
 
 
-def speed_text(found: dict[str, Any]) -> str:
+def speed_text(result: dict[str, Any]) -> str:
     """Lay out a benchmark's result, as `xaibook bench --json` prints it, as plain text."""
     tables = [
         f"{pd.DataFrame(rows, columns=header).to_string(index=False)}\n{caption}"
-        for rows, header, caption in _tables(found)
+        for rows, header, caption in _tables(result)
     ]
-    return "\n\n".join([*tables, _scaling(found)])
+    return "\n\n".join([*tables, _scaling(result)])
 
 
-def speed_html(found: dict[str, Any]) -> str:
+def speed_html(result: dict[str, Any]) -> str:
     """Lay out a benchmark's result, as `xaibook bench --json` prints it, as HTML."""
-    return "".join(table(*each)._repr_html_() for each in _tables(found)) + f"<p>{_scaling(found)}</p>"
+    return "".join(table(*parts)._repr_html_() for parts in _tables(result)) + f"<p>{_scaling(result)}</p>"
 
 
-def _tables(found: dict[str, Any]) -> list[_Table]:
-    shared = {"model": found["model"], "images": found["images"], "precision": "fp32"}
-    works = [shared | work for work in [*found["workloads"], *found.get("more_workloads", [])]]
-    tables = [(list(map(_work_row, works)), _HEADER, _method(found))]
-    if "passes" in found:
+def _tables(result: dict[str, Any]) -> list[_Table]:
+    shared = {"model": result["model"], "images": result["images"], "precision": "fp32"}
+    works = [shared | work for work in [*result["workloads"], *result.get("more_workloads", [])]]
+    tables = [(list(map(_work_row, works)), _HEADER, _setup(result))]
+    if "passes" in result:
         caption = "Milliseconds an image. The peak is that of a large matrix product, in GFLOP/s."
-        if not found["native_bf16"]:
+        if not result["native_bf16"]:
             caption += " This device only emulates bf16, so only a forward pass was timed in it."
-        tables.append((list(map(_pass_row, found["passes"])), _PASS_HEADER, caption))
+        tables.append((list(map(_pass_row, result["passes"])), _PASS_HEADER, caption))
     return tables
 
 
@@ -43,7 +43,7 @@ def _work_row(work: dict[str, Any]) -> list[str]:
     ratio = work["peer_seconds"] / work["our_seconds"]
     return [
         work["work"] + (", in bf16" if work["precision"] == "bf16" else ""),
-        _TITLES.get(work["model"], work["model"]),
+        backbone_title(work["model"]),
         str(work["images"]),
         *(f"{work[side] / work['images']:.2f}\xa0s" for side in ("peer_seconds", "our_seconds")),
         f"{ratio:.2f}×",
@@ -55,7 +55,7 @@ def _work_row(work: dict[str, Any]) -> list[str]:
 
 def _pass_row(timed: dict[str, Any]) -> list[str]:
     return [
-        _TITLES.get(timed["model"], timed["model"]),
+        backbone_title(timed["model"]),
         *(str(timed[key]) for key in ("pass", "threads", "precision")),
         *("–" if timed[key] is None else f"{1000 * timed[key]:.1f}" for key in ("loaded_seconds", "seconds")),
         f"{timed['peak_flops_per_second'] / 1e9:.0f}",
@@ -63,23 +63,23 @@ def _pass_row(timed: dict[str, Any]) -> list[str]:
     ]
 
 
-def _method(found: dict[str, Any]) -> str:
+def _setup(result: dict[str, Any]) -> str:
     libraries = ", ".join(
-        f"{name} {found['libraries'][name]}" for name in ("torch", "captum", "grad-cam", "quantus")
+        f"{name} {result['libraries'][name]}" for name in ("torch", "captum", "grad-cam", "quantus")
     )
     return (
-        f"Seconds for each photo of {found['size']} px. The other side is Captum, grad-cam and Quantus in "
+        f"Seconds for each photo of {result['size']} px. The other side is Captum, grad-cam and Quantus in "
         f"fp32, unless the row names another. The targets are for an AMD processor with AVX-512. "
-        f"Measured on: {found['hardware']}; {libraries}."
+        f"Measured on: {result['hardware']}; {libraries}."
     )
 
 
-def _scaling(found: dict[str, Any]) -> str:
-    few, many = found["scaling"]
-    time, memory = (many[each] / few[each] for each in ("seconds", "peak_megabytes"))
+def _scaling(result: dict[str, Any]) -> str:
+    few, many = result["scaling"]
+    time, memory = (many[key] / few[key] for key in ("seconds", "peak_megabytes"))
     return (
         f"An audit of {many['images']} photos takes {time:.1f} times as long as one "
         f"of {few['images']}, and {memory:.2f} times the memory "
         f"({many['peak_megabytes']:.0f} MB at its peak). The command line's help answers in "
-        f"{found['help_seconds']:.2f} s."
+        f"{result['help_seconds']:.2f} s."
     )
