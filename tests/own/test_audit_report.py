@@ -18,8 +18,10 @@ from torch import nn
 
 import xaibook as xb
 from xaibook.datasets.images import image_tensor
+from xaibook.models.model import Model
 from xaibook.own import run as own
-from xaibook.own.spreadsheet import as_literal
+from xaibook.own.run import as_literal
+from xaibook.report import Scores
 from xaibook.store.table import COLUMNS
 
 NET = '''
@@ -123,6 +125,16 @@ def test_a_method_that_ignores_the_model_is_not_recommended(tmp_path):
     finding = xb.audit_report(red_detector(), methods=redness, **files).finding
     assert finding.startswith("No method can be recommended")
     assert "the maps of redness stay alike" in finding.lower()
+
+
+def test_the_direction_of_a_metric_is_that_of_its_scores(tmp_path):
+    given = make_files(tmp_path, numbered(12)) | CHEAP | {"metrics": [("deletion", {"order": "least_first"})]}
+    found = xb.audit_report(red_detector(), **given)
+    better = Scores(found.table, "deletion", order="least_first").entry.better
+    caption = found.sections["Against the controls"].caption
+    assert caption.endswith(f"comparisons. {better.capitalize()} is better.")
+    # Saliency ranks the red square first, so removing it last keeps the probability high.
+    assert ("Saliency beats the controls" in found.finding) == (better == "higher")
 
 
 def test_names_and_formats_change_no_score(tmp_path):
@@ -231,6 +243,18 @@ def test_the_methods_and_metrics_that_apply_are_picked(tmp_path, model, has, lac
     assert not lacks & set(table["method"])
     assert set(table["metric"]) == {"insertion", "deletion", "randomisation"}
     assert set(table["status"]) <= {"ok", "degenerate"}
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [("test_resnet.r160_in1k", True), ("test_resnet (w.pt)", False), ("my network", False), (None, False)],
+)
+def test_only_a_published_models_classes_get_imagenets_names(tmp_path, name, published):
+    network = nn.Sequential(red_detector(), nn.Linear(2, 1000))
+    network[1].bias.data[1] = 1e4
+    found = xb.audit_report(Model(network, name), **make_files(tmp_path, numbered(2)), **CHEAP, size=16)
+    assert "explained as class 1" in (examples := found.sections["Best and worst examples"].html)
+    assert ("(goldfish)" in examples) == published
 
 
 def test_a_second_run_of_a_named_model_resumes_from_the_cache(tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""`xaibook audit`: a reader's own model on their own images, from the files to the report."""
+"""`xaibook audit`: a user's own model on their own images, from the files to the report."""

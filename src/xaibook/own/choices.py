@@ -1,6 +1,6 @@
 """The methods and metrics that apply to a model, at settings cheap enough for a first look."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,20 +14,21 @@ from xaibook.metrics.metric import as_metric
 from xaibook.models.anatomy import cam_readout, class_token_vit
 from xaibook.models.model import Model
 
+_Step = str | Callable[..., Any] | tuple[Any, Any]  # a name, a function, or a pair with settings or a name
+Choice = _Step | Sequence[_Step] | Mapping[str, Any]
 DEFAULT = "default"
 _PATCHES = 14  # a side. Single pixels would let speckle, which no model has seen, decide the curves.
 _SMALL = 128  # pixels a side. Above it, the default deletion gets one fill: curves take half of the time.
 
 
 def choose_methods(
-    given: Any, model: Model, image: Tensor, cam: Mapping[str, Any]
+    given: Choice | None, model: Model, image: Tensor, cam: Mapping[str, Any]
 ) -> tuple[list[Any], list[str]]:
-    """The methods with the controls, and what the reader should know of the choice.
+    """Return the methods with the controls, and notes on the choice. Call it inside `frozen_eval`.
 
-    `model` must be borrowed. `cam` holds any layer and layout that the reader named.
+    `cam` holds any layer and layout that the user named.
     """
     notes: list[str] = []
-    side = min(image.shape[-2:])
 
     def has_cam_layer() -> bool:
         try:
@@ -39,35 +40,35 @@ def choose_methods(
         return True
 
     def defaults() -> list[Any]:
-        stride = -(-side // 5)
-        found: list[Any] = [
+        stride = -(-min(image.shape[-2:]) // 5)
+        methods: list[Any] = [
             "saliency",
             ("integrated_gradients", {"steps": 6}),
             ("smoothgrad", {"samples": 4, "absolute": True}),
             ("occlusion", {"window": 2 * stride, "stride": stride}),
         ]
-        found += ["grad_cam"] if has_cam_layer() else []
+        methods += ["grad_cam"] if has_cam_layer() else []
         try:
             class_token_vit(model)
         except NotApplicable:
-            return found
-        return [*found, "rollout", "attn_lrp"]
+            return methods
+        return [*methods, "rollout", "attn_lrp"]
 
     def is_cam(item: Any) -> bool:
-        name, own = _parts(item)
-        return _is_ours(name, own) and name in METHODS and METHODS[name].family == "CAM"
+        return _settings(item) is not None and _name(item) in METHODS and METHODS[_name(item)].family == "CAM"
 
     methods = _expanded(given, "method", defaults)
     if not notes and any(map(is_cam, methods)):
         has_cam_layer()
-    # On a grey image, such as a wafer map, the image itself is often the best heatmap of all.
-    controls = ["random", "centre", "edges", *["input"] * torch.equal(image.amin(0), image.amax(0))]
-    chosen = [(_name(each), {**cam, **_parts(each)[1]}) if is_cam(each) else each for each in methods]
-    return chosen + [each for each in controls if each not in map(_name, chosen)], notes
+    controls = ["random", "centre", "edges"]
+    if torch.equal(image.amin(0), image.amax(0)):  # a grey image, such as a wafer map, is often its best map
+        controls.append("input")
+    chosen = [(_name(item), {**cam, **(_settings(item) or {})}) if is_cam(item) else item for item in methods]
+    return chosen + [name for name in controls if name not in map(_name, chosen)], notes
 
 
-def choose_metrics(given: Any, model: Model, side: int, *, annotated: bool) -> list[Any]:
-    """The metrics, and again under another fill those of ours that remove pixels."""
+def choose_metrics(given: Choice | None, model: Model, side: int, *, annotated: bool) -> list[Any]:
+    """Return the metrics, and again under another fill those of ours that remove pixels."""
     curve: dict[str, Any] = {"steps": 4, "unit": max(1, side // _PATCHES)}
     curve |= {} if model.mean.any() else {"fill": "black"}  # the same fill, under its plain name
     deletion = ("deletion", curve)
@@ -77,30 +78,26 @@ def choose_metrics(given: Any, model: Model, side: int, *, annotated: bool) -> l
         return [("insertion", curve), deletion, *located, "randomisation"]
 
     metrics = _expanded(given, "metric", defaults)
-    for item in [each for each in metrics if each is not deletion or side <= _SMALL]:
-        name, own = _parts(item)
-        if _is_ours(name, own) and "fill" in settings.declared(as_metric(name, own).function):
-            metrics.append((name, {**own, "fill": "mean" if own.get("fill") == "blur" else "blur"}))
+    for item in [item for item in metrics if item is not deletion or side <= _SMALL]:
+        own = _settings(item)
+        if own is not None and "fill" in settings.declared(as_metric(_name(item), own).function):
+            metrics.append((_name(item), {**own, "fill": "mean" if own.get("fill") == "blur" else "blur"}))
     return metrics
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
-    return item if isinstance(item, tuple) and len(item) == 2 else (item, {})
-
-
-def _is_ours(name: Any, own: Any) -> bool:
-    """A name with its settings, and no function of the reader's."""
-    return isinstance(name, str) and isinstance(own, Mapping)
+def _settings(item: Any) -> Mapping[str, Any] | None:
+    """Return the settings of one of our methods or metrics, and None for a function of the user's."""
+    name, given = item if isinstance(item, tuple) and len(item) == 2 else (item, {})
+    return given if isinstance(name, str) and isinstance(given, Mapping) else None
 
 
 def _name(item: Any) -> Any:
     return item[0] if isinstance(item, tuple) else item
 
 
-def _expanded(given: Any, kind: str, defaults: Callable[[], list[Any]]) -> list[Any]:
-    """`given`, with the defaults in place of the word for them. One that is also named gives way."""
+def _expanded(given: Choice | None, kind: str, defaults: Callable[[], list[Any]]) -> list[Any]:
+    """Put the defaults in place of the word for them. A default that is also named gives way."""
     items = as_items(DEFAULT if given is None else given, kind)
-    named = [each for each in items if each != DEFAULT]
-    if len(named) == len(items):
-        return named
-    return [each for each in defaults() if _name(each) not in map(_name, named)] + named
+    named = [item for item in items if item != DEFAULT]
+    added = defaults() if len(named) < len(items) else []
+    return [item for item in added if _name(item) not in map(_name, named)] + named

@@ -1,11 +1,10 @@
-"""What one model's long table says: who beats the controls, and whether that can be relied on."""
+"""What one model's long table says: which methods beat the controls, and whether that can be relied on."""
 
 import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +13,14 @@ from xaibook.explainers.catalog import CONTROLS
 from xaibook.report.names import method_title
 from xaibook.report.ranks import rank_agreement
 from xaibook.report.scores import Scores
-from xaibook.report.statistics import Estimate, extreme
+from xaibook.report.statistics import Estimate, extreme, rounded
 from xaibook.store.table import decode_settings
 
-LEAST_IMAGES = 10
-LIKENESS = 0.5  # a map that correlates above this with its twin at random weights has failed that check
-AGREEMENT = 0.5  # Kendall's tau: three pairs of maps in four keep their order
+MIN_IMAGES = 10
+MAX_SIMILARITY = 0.5  # a map that correlates above this with the map at random weights fails the sanity check
+MIN_AGREEMENT = 0.5  # Kendall's tau: three pairs of maps in four keep their order
 _JUDGED = ("faithfulness", "localisation", "own")  # a control would win any other kind, by being plain
-_MOST_RESAMPLED = 500  # images: the bootstrap's memory grows with them
+_MAX_RESAMPLED = 500  # images: the bootstrap's memory grows with them
 _EXAMPLES = 3
 
 
@@ -30,24 +29,18 @@ def listing(words: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
+def is_win(lead: Estimate) -> bool:
+    return lead.n >= MIN_IMAGES and lead.low > 0
+
+
 @dataclass(frozen=True, eq=False)
-class Measure:
-    """One metric at one set of settings, under each of its fills. The first fill decides."""
+class MetricScores:
+    """One metric at one set of settings, under each of its fills."""
 
     title: str
-    settings: dict[str, Any]
+    settings: dict[str, object]
     by_fill: dict[str, Scores]
-
-    @property
-    def scores(self) -> Scores:
-        return next(iter(self.by_fill.values()))
-
-
-def lead(scores: Scores, first: str, second: str, level: float = 0.95) -> Estimate:
-    """The paired difference, signed so that above 0 `first` is better."""
-    (model,) = scores.backbones
-    gap = scores.gap((model, first), (model, second), level)
-    return gap if scores.entry.better == "higher" else -gap
+    scores: Scores  # under the first fill, which decides
 
 
 class Findings:
@@ -55,91 +48,93 @@ class Findings:
 
     def __init__(self, table: pd.DataFrame) -> None:
         self.table = table
+        self.model = table["model"].iloc[0]
         self.images = table.loc[table["status"] == "ok", "sample"].nunique()
-        self.measures = _measures(table)
-        present = dict.fromkeys(name for each in self.measures for name in each.scores.methods)
+        self.metrics = _by_metric(table)
+        present = dict.fromkeys(name for metric in self.metrics for name in metric.scores.methods)
         self.methods = [name for name in present if name not in CONTROLS]
-        self.judged = [each for each in self.measures if each.scores.entry.family in _JUDGED]
+        self.judged = [metric for metric in self.metrics if metric.scores.entry.family in _JUDGED]
+        pairs = [(metric, name) for metric in self.judged for name in self.methods]
         # Beating every control needs no correction for their number. Choosing among the methods does.
-        self.level = 1 - 0.05 / max(1, len(self.methods) * len(self.judged))
-        self.leads = {
-            (each, name): self.over_controls(each.scores, name)
-            for each in self.judged
-            for name in self.methods
+        self.level = 1 - 0.05 / max(1, len(pairs))
+        self.leads = {(metric, name): self.over_controls(metric.scores, name) for metric, name in pairs}
+        self.sanity = next((m.scores for m in self.metrics if m.scores.metric == "randomisation"), None)
+        self.similarity = {
+            name: self.sanity.mean(self.model, name) if self.sanity else Estimate() for name in self.methods
         }
-        self.sanity = next(
-            (each.scores for each in self.measures if each.scores.metric == "randomisation"), None
-        )
+
+    def advantage(self, scores: Scores, first: str, second: str, level: float = 0.95) -> Estimate:
+        """Estimate the paired difference of two methods, signed so that above 0 `first` is better."""
+        gap = scores.gap((self.model, first), (self.model, second), level)
+        return gap if scores.entry.better == "higher" else -gap
 
     def over_controls(self, scores: Scores, method: str) -> Estimate:
-        """A method's lead over whichever control comes closest to it."""
-        leads = [lead(scores, method, each, self.level) for each in scores.methods if each in CONTROLS]
-        return extreme([each for each in leads if each.n], np.min)
+        """Estimate a method's lead over whichever control comes closest to it."""
+        leads = [
+            self.advantage(scores, method, name, self.level) for name in scores.methods if name in CONTROLS
+        ]
+        return extreme([lead for lead in leads if lead.n], np.min)
 
-    def wins(self, method: str) -> list[Measure]:
-        return [each for each in self.judged if is_win(self.leads[each, method])]
+    def wins(self, method: str) -> list[MetricScores]:
+        return [metric for metric in self.judged if is_win(self.leads[metric, method])]
 
     def ranked(self) -> list[str]:
-        """The methods that have a lead, by their wins and then by their mean rank."""
-        means = pd.DataFrame(
-            [[self.leads[each, name].mean for name in self.methods] for each in self.judged],
-            columns=self.methods,
-        )
-        ranks = means.rank(axis=1, ascending=False).mean().dropna()
+        """List the methods that have a lead, by their wins and then by their mean rank."""
+        means = [[self.leads[metric, name].mean for name in self.methods] for metric in self.judged]
+        ranks = pd.DataFrame(means, columns=self.methods).rank(axis=1, ascending=False).mean().dropna()
         return sorted(ranks.index, key=lambda name: (-len(self.wins(name)), ranks[name]))
 
-    def likeness(self, method: str) -> Estimate:
-        return self.sanity.mean(self.sanity.backbones[0], method) if self.sanity else Estimate()
-
     def at_random_weights(self, method: str) -> str:
-        found = self.likeness(method)
-        if found.n >= LEAST_IMAGES and found.high < LIKENESS:
+        similarity = self.similarity[method]
+        if similarity.n >= MIN_IMAGES and similarity.high < MAX_SIMILARITY:
             return "changes"
-        return "stays alike" if found.n >= LEAST_IMAGES and found.low > LIKENESS else "cannot tell"
+        return (
+            "stays alike" if similarity.n >= MIN_IMAGES and similarity.low > MAX_SIMILARITY else "cannot tell"
+        )
 
-    def fill_check(self, measure: Measure) -> str:
-        """Whether the ranking of all the maps survives the metric's second fill, in words."""
-        (_, first), (fill, second), *_ = measure.by_fill.items()
-        blocks = [each.block(each.backbones[0]).iloc[:_MOST_RESAMPLED] for each in (first, second)]
-        tau, subject = rank_agreement([(blocks[0], blocks[1])]), f"{measure.title}: "
-        if tau.n < LEAST_IMAGES:
+    def fill_check(self, metric: MetricScores) -> str:
+        """Say whether the ranking of all the maps survives the metric's second fill."""
+        (_, first), (fill, second), *_ = metric.by_fill.items()
+        blocks = [scores.block(self.model).iloc[:_MAX_RESAMPLED] for scores in (first, second)]
+        tau = rank_agreement([(blocks[0], blocks[1])])
+        subject = f"{metric.title}: "
+        if tau.n < MIN_IMAGES:
             return f"{subject}there are too few images to tell whether the ranking survives a change of fill."
         figure = f"Kendall's τ is {tau.brief()}"
         for pair in combinations(blocks[0].columns, 2):
-            before, after = lead(first, *pair), lead(second, *pair)
+            before, after = (self.advantage(scores, *pair) for scores in (first, second))
             if (before.low > 0 > after.high) or (before.high < 0 < after.low):
                 ahead, behind = map(method_title, pair if before.low > 0 else pair[::-1])
                 return (
                     f"{subject}the ranking does not survive a change of fill. {ahead} clearly beats "
                     f"{behind}, and with {fill} it is the other way round ({figure})."
                 )
-        if tau.high < AGREEMENT:
+        if tau.high < MIN_AGREEMENT:
             return f"{subject}the ranking does not survive a change of fill to {fill} ({figure})."
-        if tau.low >= AGREEMENT:
+        if tau.low >= MIN_AGREEMENT:
             return f"{subject}the ranking survives a change of fill to {fill} ({figure})."
         return f"{subject}these images cannot tell whether the ranking survives a change of fill ({figure})."
 
     def summary(self) -> list[str]:
-        """The finding, then a sentence for each method and each check."""
-        most = max((each.n for each in self.leads.values()), default=self.images)
-        if not self.ranked():
+        """State the finding, then a sentence for each method and each check."""
+        if not (ranked := self.ranked()):
             return [
                 "No method was scored on a metric of faithfulness or localisation, so none can be judged."
             ]
-        if most < LEAST_IMAGES:
+        if (most := max(lead.n for lead in self.leads.values())) < MIN_IMAGES:
             return [
                 f"There are too few images to tell: {most} could be scored, and it takes at least "
-                f"{LEAST_IMAGES} different ones. The scores below are only a first look."
+                f"{MIN_IMAGES} different ones. The scores below are only a first look."
             ]
-        winners = [name for name in self.ranked() if self.wins(name)]
+        winners = [name for name in ranked if self.wins(name)]
         lines = self._winners(winners) if winners else self._no_winner()
-        if unscored := [method_title(name) for name in self.methods if name not in self.ranked()]:
+        if unscored := [method_title(name) for name in self.methods if name not in ranked]:
             lines.append(f"Not scored at all: {listing(unscored)}.")
-        lines += [self.fill_check(each) for each in self.judged if len(each.by_fill) > 1]
-        return lines + [self.sanity_check()] * bool(self.sanity)
+        lines += [self.fill_check(metric) for metric in self.judged if len(metric.by_fill) > 1]
+        return [*lines, self.sanity_check()] if self.sanity else lines
 
     def sanity_check(self) -> str:
-        verdicts = {name: self.at_random_weights(name) for name in self.methods if self.likeness(name).n}
+        verdicts = {name: self.at_random_weights(name) for name in self.methods if self.similarity[name].n}
         if set(verdicts.values()) == {"changes"}:
             return "Every method's map changes when the weights are randomised, as it should."
         wording = {
@@ -150,28 +145,32 @@ class Findings:
         parts = [
             text.format(listing(names))
             for verdict, text in wording.items()
-            if (names := [method_title(name) for name, each in verdicts.items() if each == verdict])
+            if (names := [method_title(name) for name in verdicts if verdicts[name] == verdict])
         ]
         return f"When the weights are randomised, {'; '.join(parts) or 'no map could be scored'}."
 
-    def featured(self) -> tuple[str, Measure] | None:
-        """The leading method, and the metric by which its examples are chosen."""
+    def featured(self) -> tuple[str, MetricScores] | None:
+        """Pick the leading method, and the metric by which its examples are chosen."""
         for name in self.ranked():
-            usable = [each for each in self.wins(name) or self.judged if self.leads[each, name].n]
-            return name, min(usable, key=lambda each: each.scores.entry.is_hit_rate)
+            usable = [metric for metric in self.wins(name) or self.judged if self.leads[metric, name].n]
+            return name, min(usable, key=lambda metric: metric.scores.entry.is_hit_rate)
         return None
 
-    def examples(self) -> list[tuple[str, str, int, float]]:
-        """("Best" or "Worst", image, target, lead over the best control there) for the featured method."""
+    def examples(self) -> list[tuple[str, str, int]]:
+        """Pick where the featured method leads the best control most and least: (heading, image, target)."""
         if not (featured := self.featured()):
             return []
-        name, scores = featured[0], featured[1].scores
-        block = _against_controls(scores, name)
-        leads = (block[name] - block.drop(columns=name).max(axis=1)).dropna().sort_values(ascending=False)
-        count, targets = min(_EXAMPLES, len(leads) // 2), scores.rows.groupby("sample")["target"].first()
-        chosen = {"Best": leads.head(count or 1), "Worst": leads.tail(count)[::-1]}
+        method, metric = featured
+        names = [method, *(name for name in metric.scores.methods if name in CONTROLS)]
+        values = pd.DataFrame({name: metric.scores.values(self.model, name) for name in names})
+        values = values if metric.scores.entry.better == "higher" else -values
+        leads = (values[method] - values[names[1:]].max(axis=1)).dropna().sort_values(ascending=False)
+        count = min(_EXAMPLES, len(leads) // 2)
+        targets = metric.scores.rows.groupby("sample")["target"].first()
         return [
-            (kind, str(at), int(targets[at]), x) for kind, part in chosen.items() for at, x in part.items()
+            (f"{kind} (lead {rounded(lead)})", str(image), int(targets[image]))
+            for kind, chosen in {"Best": leads.head(count or 1), "Worst": leads.tail(count)[::-1]}.items()
+            for image, lead in chosen.items()
         ]
 
     def _winners(self, winners: list[str]) -> list[str]:
@@ -183,11 +182,11 @@ class Findings:
             if best
             else "No method can be recommended: those that beat the controls hardly depend on the weights."
         ]
+        total = f"{len(self.judged)} metrics" if len(self.judged) > 1 else "1 metric"
         for name in winners:
-            gains = [f"{each.title} by {self.leads[each, name].brief()}" for each in self.wins(name)]
+            gains = [f"{metric.title} by {self.leads[metric, name].brief()}" for metric in self.wins(name)]
             lines.append(
-                f"{method_title(name)} beats the controls on {len(gains)} of {len(self.judged)} "
-                f"metric{'s' * (len(self.judged) > 1)}: {'; '.join(gains)}."
+                f"{method_title(name)} beats the controls on {len(gains)} of {total}: {'; '.join(gains)}."
             )
         if rest := [method_title(name) for name in self.ranked() if name not in winners]:
             lines.append(f"Not shown to beat them on any metric: {listing(rest)}.")
@@ -195,48 +194,37 @@ class Findings:
 
     def _no_winner(self) -> list[str]:
         lines = [f"On these {self.images:,} images, no method beats the controls on any metric."]
-        needs = {
-            key: found.n * ((found.mean - found.low) / found.mean) ** 2
-            for key, found in self.leads.items()
-            if found.mean > 0 and found.n >= LEAST_IMAGES
+        images_needed = {
+            key: lead.n * ((lead.mean - lead.low) / lead.mean) ** 2
+            for key, lead in self.leads.items()
+            if lead.mean > 0 and lead.n >= MIN_IMAGES
         }
-        if needs:
-            measure, name = key = min(needs, key=needs.__getitem__)
+        if images_needed:
+            metric, name = key = min(images_needed, key=images_needed.__getitem__)
             lines.append(
-                f"{method_title(name)} comes closest, with a lead in {measure.title} of "
+                f"{method_title(name)} comes closest, with a lead in {metric.title} of "
                 f"{self.leads[key].brief()}. If that lead is real, it would take "
-                f"{10 * math.ceil(needs[key] / 10):,} images or more to show it."
+                f"{10 * math.ceil(images_needed[key] / 10):,} images or more to show it."
             )
         return lines
 
 
-def is_win(found: Estimate) -> bool:
-    return found.n >= LEAST_IMAGES and found.low > 0
-
-
-def _against_controls(scores: Scores, method: str) -> pd.DataFrame:
-    names = [method, *(each for each in scores.methods if each in CONTROLS)]
-    block = pd.DataFrame({name: scores.values(scores.backbones[0], name) for name in names})
-    return block if scores.entry.better == "higher" else -block
-
-
-def _measures(table: pd.DataFrame) -> list[Measure]:
+def _by_metric(table: pd.DataFrame) -> list[MetricScores]:
     groups: dict[tuple[str, str], dict[str, Scores]] = {}
-    for metric, text in (
-        table.loc[table["method"] == "random", ["metric", "settings"]].drop_duplicates().to_numpy()
-    ):
-        own = decode_settings(text, "metric")
-        scores = Scores(table, metric, **own)
-        # Where chance itself has no score, a degenerate map would have none to take.
-        lacking = scores.rows.query("method == 'random' and status != 'ok'")["sample"]
-        stranded = scores.rows["sample"].isin(lacking) & (scores.rows["status"] == "degenerate")
+    variants = table.loc[table["method"] == "random", ["metric", "settings"]].drop_duplicates()
+    for name, text in variants.to_numpy():
+        settings = decode_settings(text, "metric")
+        scores = Scores(table, name, **settings)
+        # Where the random control has no score, a degenerate map would have none to take.
+        unscored = scores.rows.query("method == 'random' and status != 'ok'")["sample"]
+        stranded = scores.rows["sample"].isin(unscored) & (scores.rows["status"] == "degenerate")
         scores.rows.loc[stranded, "status"] = "not_applicable"
-        fill = own.pop("fill", "mean")
-        groups.setdefault((metric, json.dumps(own)), {})[fill] = scores
-    metrics, measures = [metric for metric, _ in groups], []
-    for (metric, text), by_fill in groups.items():
-        title = next(iter(by_fill.values())).entry.title
-        measures.append(
-            Measure(f"{title} {text}" if metrics.count(metric) > 1 else title, json.loads(text), by_fill)
-        )
-    return measures
+        fill = settings.pop("fill", "mean")
+        groups.setdefault((name, json.dumps(settings)), {})[fill] = scores
+    names = [name for name, _ in groups]
+    metrics = []
+    for (name, text), by_fill in groups.items():
+        scores = next(iter(by_fill.values()))
+        title = f"{scores.entry.title} {text}" if names.count(name) > 1 else scores.entry.title
+        metrics.append(MetricScores(title, json.loads(text), by_fill, scores))
+    return metrics

@@ -1,12 +1,12 @@
 """`audit_report`: choose, score, and write the table and the page."""
 
 import os
+import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -22,10 +22,9 @@ from xaibook.models.devices import choose_batch_size
 from xaibook.models.loading import ModelLike
 from xaibook.models.model import Model, frozen_eval
 from xaibook.own import audit_page, network
-from xaibook.own.choices import choose_methods, choose_metrics
+from xaibook.own.choices import Choice, choose_methods, choose_metrics
 from xaibook.own.findings import Findings
 from xaibook.own.scoring import Scored, Scorer
-from xaibook.own.spreadsheet import write_csv
 from xaibook.report.comparisons import rate
 from xaibook.report.display import Shown
 from xaibook.report.names import class_name
@@ -33,14 +32,16 @@ from xaibook.settings import checked
 
 File = str | os.PathLike[str]
 FILES = ("scores.csv", "report.html")
+# Where a cell may start: a spreadsheet set to another separator also splits at a semicolon or a tab.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])|^(?=[\t\r])")  # noqa: RUF001
 
 
 @dataclass(frozen=True)
 class AuditReport:
-    """What `audit_report` found. A notebook shows it as its finding.
+    """The result of `audit_report`. A notebook shows it as its finding.
 
     Attributes:
-        table: The long table.
+        table: The long table, with a row for each image, method and metric.
         finding: The finding, as plain text.
         notes: What was assumed about the model and the files.
         sections: The parts of the page by title, which a notebook can show one by one.
@@ -60,8 +61,8 @@ def audit_report(
     data: File | Sequence[Sample],
     out: File | None = None,
     *,
-    methods: Any = None,
-    metrics: Any = None,
+    methods: Choice | None = None,
+    metrics: Choice | None = None,
     weights: File | None = None,
     masks: File | None = None,
     boxes: File | None = None,
@@ -78,16 +79,32 @@ def audit_report(
     batch_size: int | None = None,
     progress: bool = True,
 ) -> AuditReport:
-    """`xaibook audit` from Python. The arguments that are not listed here are that command's options.
+    """Find out which methods beat the controls on your model and images, as `xaibook audit` does.
 
     Args:
         model: What `load_model` takes, or "module:function".
         data: A folder of images, or a sequence of `Sample`.
         out: A folder for scores.csv and report.html. With None, nothing is written.
-        methods: As `audit` takes them. The name "default" stands for those that it would pick.
+        methods: As `audit` takes them. None, or the name "default", stands for those that suit the model.
         metrics: Likewise. For a metric of your own, higher must be better.
+        weights: A safetensors file or state dict for the model.
+        masks: For a folder of images, a folder of PNG masks or a COCO JSON.
+        boxes: Likewise, a folder of VOC XML files, a CSV or a COCO JSON.
+        labels: Likewise, a CSV with the columns file and label.
         targets: "predicted" or "label"; by default, the label if `labels` is given.
         n: Use a fair sample of n images.
+        size: The side of the model's input, which is otherwise guessed.
+        mean: The mean that the model's input is normalised by: one value, or one for each channel.
+        std: Likewise, the standard deviation.
+        layer: The name of the layer that a CAM reads.
+        layout: That layer's layout, "NCHW" or "NHWC".
+        seed: It fixes every random draw.
+        device: "auto", "cpu", "cuda" or "mps". A module stays where it is.
+        batch_size: The most inputs in one pass. By default it suits the device.
+        progress: Whether to print the notes, the expected time and a progress bar.
+
+    Returns:
+        An `AuditReport`, with the long table and the finding.
     """
     batch_size = choose_batch_size(device, batch_size)
     checked("size", size, int | None)
@@ -96,7 +113,7 @@ def audit_report(
     for path in files:
         check_writable(path)
     annotations = {"masks": masks, "boxes": boxes, "labels": labels}
-    folder = _folder(data, any(each is not None for each in [size, *annotations.values()]))
+    folder = _folder(data, any(option is not None for option in [size, *annotations.values()]))
     loaded = network.load(model, weights, mean, std, device)
 
     with warnings.catch_warnings(record=True) as caught:
@@ -115,32 +132,26 @@ def audit_report(
         else:
             dataset = make_plan(loaded, "random", "ebpg", data).load_data()
             ready = network.ready(loaded, [tuple(_first(dataset).image.shape)])
-        first, cam = _first(dataset), {key: x for key, x in {"layer": layer, "layout": layout}.items() if x}
-        annotated = bool(masks or boxes) or (not folder and any(map(_has_region, dataset[:20])))
+        cam = {key: value for key, value in {"layer": layer, "layout": layout}.items() if value}
+        annotated = bool(masks or boxes) or (not folder and _has_regions(dataset[:20]))
         targets = targets or ("label" if labels else "predicted")
         if folder and targets != "predicted" and not dataset.labels:
-            raise InputError(
-                " ".join([*dataset.notes[-1:], "No image has a label to explain. Give --labels."])
-            )
+            raise InputError(" ".join([*dataset.notes[-1:], "No image has a label. Give --labels."]))
 
         with frozen_eval(ready.model):
-            chosen, about_methods = choose_methods(methods, ready.model, first.image, cam)
-            judges = choose_metrics(metrics, ready.model, min(ready.shape[1:]), annotated=annotated)
-            plan = _named(
-                make_plan(ready.model, chosen, judges, dataset, n, targets=targets, seed=seed), model
-            )
-            notes = [*ready.notes, *about_methods, *dataset.notes]
+            methods, method_notes = choose_methods(methods, ready.model, _first(dataset).image, cam)
+            metrics = choose_metrics(metrics, ready.model, min(ready.shape[1:]), annotated=annotated)
+            plan = make_plan(ready.model, methods, metrics, dataset, n, targets=targets, seed=seed)
+            plan = _named(plan, model)
+            notes = [*ready.notes, *method_notes, *dataset.notes]
             if progress:
                 print(*notes, "Timing the first images.", sep="\n", flush=True)
             scorer = Scorer(plan, ready.model, batch_size)
             scored = scorer.score_all(progress=progress)
             findings = _judged(table := scored.table(), scored)
-            examples = [_example(scorer, ready.classes, *each) for each in findings.examples()]
-    raised = [each for each in caught if issubclass(each.category, UserWarning)]
-    afterwards = [
-        *dict.fromkeys(" ".join(str(each.message).split()) for each in raised),
-        *_remarks(scored, ready.classes),
-    ]
+            examples = [_example(scorer, ready.classes, *example) for example in findings.examples()]
+    warned = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, UserWarning)]
+    afterwards = [*dict.fromkeys(warned), *_remarks(scored, ready.classes)]
     if progress and afterwards:
         print(*afterwards, sep="\n")
 
@@ -156,7 +167,7 @@ def audit_report(
     return AuditReport(table, "\n".join(findings.summary()), notes + afterwards, sections)
 
 
-def _folder(data: Any, has_folder_options: bool) -> Path | None:
+def _folder(data: File | Sequence[Sample], has_folder_options: bool) -> Path | None:
     if not isinstance(data, str | os.PathLike):
         if has_folder_options:
             raise InputError("size, masks, boxes and labels are for a folder. A Sample carries its own.")
@@ -167,7 +178,7 @@ def _folder(data: Any, has_folder_options: bool) -> Path | None:
 
 
 def _first(dataset: Dataset) -> Sample:
-    """The first image that can be read."""
+    """Read the first image that can be read."""
     for name in dataset.ids:
         try:
             return dataset.read(name)
@@ -178,8 +189,8 @@ def _first(dataset: Dataset) -> Sample:
     raise InputError(f"No image in {dataset.name} can be read. The last says: {reason}")
 
 
-def _has_region(sample: Sample) -> bool:
-    return sample.mask is not None or sample.boxes is not None
+def _has_regions(samples: Dataset) -> bool:
+    return any(sample.mask is not None or sample.boxes is not None for sample in samples)
 
 
 def _named(plan: Plan, given: ModelLike) -> Plan:
@@ -201,52 +212,38 @@ def _judged(table: pd.DataFrame, scored: Scored) -> Findings:
     return Findings(table[~table["sample"].isin(scored.copies)] if scored.copies else table)
 
 
-def _example(
-    scorer: Scorer, classes: int, kind: str, name: str, target: int, lead: float
-) -> audit_page.Example:
+def _example(scorer: Scorer, classes: int, rank: str, name: str, target: int) -> audit_page.Example:
     sample = scorer.read(name)
-    title = scorer.dataset.class_titles.get(target)
-    if title is None or classes == 1000:
-        # Only a published model's thousand classes are known to be ImageNet's.
-        published = classes == 1000 and "(" not in (scorer.model.name or "(")
-        title = class_name(target) if published else title
-    heading = f"{name}, explained as class {target}{f' ({title})' if title else ''}"
-    return audit_page.Example(
-        kind, heading, lead, sample.image.cpu(), _outline(sample), scorer.maps(sample, target)
-    )
+    # Only a published model's thousand classes are known to be ImageNet's.
+    is_imagenet = classes == 1000 and network.is_published(scorer.model)
+    title = class_name(target) if is_imagenet else scorer.dataset.class_titles.get(target)
+    heading = f"{rank}: {name}, explained as class {target}{f' ({title})' if title else ''}"
+    outline = sample.mask
+    if outline is None and sample.boxes is not None:
+        outline = box_mask(sample.boxes, *sample.image.shape[1:])
+    return heading, sample.image.cpu(), outline, scorer.maps(sample, target)
 
 
-def _outline(sample: Sample) -> Any:
-    if sample.mask is None and sample.boxes is not None:
-        return box_mask(sample.boxes, *sample.image.shape[1:])
-    return sample.mask
-
-
-def _remarks(scored: Scored, classes: int) -> list[str]:
-    remarks = []
+def _remarks(scored: Scored, classes: int) -> Iterator[str]:
     if scored.unreadable:
         name, reason = next(iter(scored.unreadable.items()))
-        remarks.append(
-            f"Files that could not be read: {len(scored.unreadable):,}. The first is for {name}: {reason}"
-        )
+        yield f"Files that could not be read: {len(scored.unreadable):,}. The first is for {name}: {reason}"
     if scored.copies:
-        remarks.append(
+        yield (
             f"Exact copies of another image: {len(scored.copies):,}, such as {scored.copies[0]}. They are in "
             "the table, and count once in the report."
         )
     if scored.hits:
-        found = rate(scored.hits)
-        doubt = " That may be chance: check the size, the normalisation and the classes' order."
-        remarks.append(
-            f"The model's accuracy on the {found.n:,} labelled images is {found.brief()}."
-            + doubt * (found.low <= 1 / classes)
-        )
-    return remarks
+        accuracy = rate(scored.hits)
+        remark = f"The model's accuracy on the {accuracy.n:,} labelled images is {accuracy.brief()}."
+        if accuracy.low <= 1 / classes:
+            remark += " That may be chance: check the size, the normalisation and the classes' order."
+        yield remark
 
 
 def _facts(plan: Plan, ready: network.Ready, machine: str) -> dict[str, str]:
     channels, height, width = ready.shape
-    colours = f"{channels} channel{'s' * (channels > 1)}"
+    colours = f"{channels} channels" if channels > 1 else "1 channel"
     return {
         "Model": f"{plan.subjects[0].name}, with {ready.classes:,} classes",
         "Input": f"{width} x {height} pixels in {colours}, {_scaling(ready.model)}",
@@ -259,5 +256,20 @@ def _facts(plan: Plan, ready: network.Ready, machine: str) -> dict[str, str]:
 def _scaling(model: Model) -> str:
     if not model.mean.any() and (model.std == 1).all():
         return "as values from 0 to 1"
-    mean, std = (", ".join(f"{x:.3g}" for x in each.flatten().tolist()) for each in (model.mean, model.std))
+    mean, std = (", ".join(f"{x:.3g}" for x in stat.flatten().tolist()) for stat in (model.mean, model.std))
     return f"normalised by a mean of {mean} and a std of {std}"
+
+
+def as_literal(cell: str) -> str:
+    """Put an apostrophe wherever a spreadsheet would start a formula."""
+    return _FORMULA.sub(r"\1'", cell)
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    names = table.select_dtypes(exclude="number").columns
+    text = {name: table[name].astype("category").map(as_literal) for name in names}  # each value once
+    # Excel reads UTF-8 only after a byte-order mark, which trips other programs, so plain ASCII gets none.
+    is_ascii = all(cell.isascii() for column in text.values() for cell in column.unique())
+    encoding = "utf-8" if is_ascii else "utf-8-sig"
+    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        table.assign(**text).to_csv(file, index=False, lineterminator="\r\n")
