@@ -1,6 +1,6 @@
 """The methods and metrics that apply to a model, at settings cheap enough for a first look."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,21 +8,19 @@ from torch import Tensor
 
 from xaibook import settings
 from xaibook.errors import NotApplicable
-from xaibook.experiments.plan import as_items
+from xaibook.experiments.plan import Methods, Metrics, as_items
 from xaibook.explainers.catalog import METHODS
 from xaibook.metrics.metric import as_metric
 from xaibook.models.anatomy import cam_readout, class_token_vit
 from xaibook.models.model import Model
 
-_Step = str | Callable[..., Any] | tuple[Any, Any]  # a name, a function, or a pair with settings or a name
-Choice = _Step | Sequence[_Step] | Mapping[str, Any]
 DEFAULT = "default"
 _PATCHES = 14  # a side. Single pixels would let speckle, which no model has seen, decide the curves.
 _SMALL = 128  # pixels a side. Above it, the default deletion gets one fill: curves take half of the time.
 
 
 def choose_methods(
-    given: Choice | None, model: Model, image: Tensor, cam: Mapping[str, Any]
+    given: Methods | None, model: Model, image: Tensor, cam: Mapping[str, Any]
 ) -> tuple[list[Any], list[str]]:
     """Return the methods with the controls, and notes on the choice. Call it inside `frozen_eval`.
 
@@ -67,7 +65,7 @@ def choose_methods(
     return chosen + [name for name in controls if name not in map(_name, chosen)], notes
 
 
-def choose_metrics(given: Choice | None, model: Model, side: int, *, annotated: bool) -> list[Any]:
+def choose_metrics(given: Metrics | None, model: Model, side: int, *, annotated: bool) -> list[Any]:
     """Return the metrics, and again under another fill those of ours that remove pixels."""
     curve: dict[str, Any] = {"steps": 4, "unit": max(1, side // _PATCHES)}
     curve |= {} if model.mean.any() else {"fill": "black"}  # the same fill, under its plain name
@@ -95,7 +93,7 @@ def _name(item: Any) -> Any:
     return item[0] if isinstance(item, tuple) else item
 
 
-def _expanded(given: Choice | None, kind: str, defaults: Callable[[], list[Any]]) -> list[Any]:
+def _expanded(given: Methods | None, kind: str, defaults: Callable[[], list[Any]]) -> list[Any]:
     """Put the defaults in place of the word for them. A default that is also named gives way."""
     items = as_items(DEFAULT if given is None else given, kind)
     named = [item for item in items if item != DEFAULT]

@@ -16,14 +16,14 @@ from xaibook.datasets.folder import BadAnnotation
 from xaibook.datasets.images import box_mask, common_side
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import InputError, describe
-from xaibook.experiments.plan import Plan, Targets, make_plan
+from xaibook.experiments.plan import Methods, Metrics, Plan, Targets, make_plan
 from xaibook.files import check_writable, replacing
 from xaibook.models.anatomy import Layout
 from xaibook.models.devices import choose_batch_size
 from xaibook.models.loading import ModelLike
 from xaibook.models.model import Model, frozen_eval
 from xaibook.own import audit_page, network
-from xaibook.own.choices import Choice, choose_methods, choose_metrics
+from xaibook.own.choices import choose_methods, choose_metrics
 from xaibook.own.findings import Findings
 from xaibook.own.scoring import Scored, Scorer
 from xaibook.report.comparisons import rate
@@ -62,8 +62,8 @@ def audit_report(
     data: File | Sequence[Sample],
     out: File | None = None,
     *,
-    methods: Choice | None = None,
-    metrics: Choice | None = None,
+    methods: Methods | None = None,
+    metrics: Metrics | None = None,
     weights: File | None = None,
     masks: File | None = None,
     boxes: File | None = None,
@@ -161,7 +161,7 @@ def audit_report(
     sections = audit_page.sections(findings, examples, facts, notes + afterwards, skipped)
     if files:
         page = audit_page.document(scorer.name, dataset.name, sections)
-        # Neither takes its place until both are whole.
+        # Existing files are overwritten only after both new ones are written.
         with replacing(files[0]) as scores_draft, replacing(files[1]) as page_draft:
             write_csv(table, scores_draft)
             page_draft.write_text(page, "utf-8", errors="backslashreplace")
@@ -195,14 +195,14 @@ def _has_regions(samples: Dataset) -> bool:
 
 
 def _named(plan: Plan, given: ModelLike) -> Plan:
-    """`plan`, with the model under the name that the reader knows it by."""
+    """Return `plan` with the model under the name that the user knows it by."""
     name, count = Counter(method.name for method in plan.methods).most_common(1)[0]
     if count > 1:
         raise InputError(f"{name} is listed at two settings. A report ranks one: compare them with `audit`.")
+    if plan.named or not isinstance(given, str):
+        return plan
     (model,) = plan.models.values()
-    return (
-        replace(plan, models={Path(given).name: model}) if isinstance(given, str) and not plan.named else plan
-    )
+    return replace(plan, models={Path(given).name: model})
 
 
 def _judged(table: pd.DataFrame, scored: Scored) -> Findings:
