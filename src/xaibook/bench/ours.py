@@ -10,6 +10,7 @@ from torch import Tensor
 from xaibook.bench.peers import Inputs, Results
 from xaibook.datasets.sample import Sample
 from xaibook.experiments.audit import audit
+from xaibook.experiments.plan import Metrics
 from xaibook.metrics.score import score
 from xaibook.models.engine import Precision
 
@@ -28,7 +29,7 @@ def maps_and_scores(
         return 0.0
 
     samples = list(map(Sample, inputs.ids, inputs.images, inputs.targets.tolist()))
-    metrics = [keep, ("faithfulness_correlation", CORRELATION)] if scored else [keep]
+    metrics: Metrics = [keep, ("faithfulness_correlation", CORRELATION)] if scored else [keep]
     table = audit(
         inputs.network, methods, metrics, samples, targets="label", precision=precision, progress=False
     )
