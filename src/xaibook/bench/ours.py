@@ -62,5 +62,5 @@ def deletion(inputs: Inputs, maps: Tensor, steps: int) -> Results:
 
 def deletion_as_loaded(inputs: Inputs, maps: Tensor, steps: int) -> Results:
     """The same curves by the same code, on the model as it was loaded."""
-    with mock.patch("xaibook.models.engine.tuned", lambda model, image: model):
+    with mock.patch("xaibook.models.engine.fused", lambda model, image: model):
         return deletion(inputs, maps, steps)
