@@ -183,7 +183,7 @@ def register_dataset(name: str, loader: Loader, content: str = "") -> None:
     Args:
         name: A new name, or one registered to a function of the same name, as when a cell runs again.
         loader: `loader(root, *, option=default, ...)` returns a `Dataset`, with no ids if its files are
-            missing. `root` is `XAIBOOK_DATA/<name>`. Training needs the options `split` and `split_seed`.
+            missing. `root` is `XAIBOOK_DATA/<name>`. Training needs the option `split`.
         content: A few words for `xaibook data list`.
     """
     if not (isinstance(name, str) and name and callable(loader)):
