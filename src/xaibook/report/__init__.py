@@ -1,6 +1,6 @@
 """From the long table to statistics, claims, tables and figures. Nothing here imports torch."""
 
-from xaibook.report.charts import drawing, interval_plot, line_plot
+from xaibook.report.charts import dot_plot, interval_plot, line_plot
 from xaibook.report.claims import Baseline, judge
 from xaibook.report.comparisons import (
     anova_table,
@@ -16,7 +16,7 @@ from xaibook.report.comparisons import (
 from xaibook.report.concept_pictures import concept_picture, sampling_picture
 from xaibook.report.detectors import attack_readings, detection, detection_curve, detection_gap
 from xaibook.report.explorer import deletion_explorer
-from xaibook.report.figures import dot_plot
+from xaibook.report.figures import drawing
 from xaibook.report.gallery import gallery
 from xaibook.report.grids import agreement_plot, grid_plot
 from xaibook.report.ledger import ledger_table, verdict_list

@@ -1,74 +1,72 @@
-"""Figures of any estimates. Each panel is its own image, so that they stack on a phone."""
+"""Dots and lines with their intervals. seaborn is given our estimates, and computes none of its own."""
 
-import io
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import cycle
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from xaibook.errors import InputError
 from xaibook.explainers.catalog import CONTROLS, METHODS
-from xaibook.report.display import Shown, figure, image_tag, wrapping_row
-from xaibook.report.names import CONCEPT_COLOURS, SERIES_COLOURS, method_colour, method_title
+from xaibook.report.figures import WIDTH, Panel, Plot, plot
+from xaibook.report.names import CONCEPT_COLOURS, CONTROL_GREY, SERIES_COLOURS, method_colour, method_title
+from xaibook.report.scores import Scores
 from xaibook.report.statistics import Estimate
+from xaibook.report.tables import Published, published_value, why_empty
 
-WIDTH, SMALL_WIDTH = 4.1, 2.7  # inches
 Label = str | Mapping[str, str]
 Mark = tuple[str, str, str, Estimate, float | None]
 Point = tuple[str, str, float, Estimate]
 
-_CONTROL_STYLES = {"random": ("x", ":"), "input": ("s", "--"), "centre": ("+", "-."), "edges": ("v", "-.")}
+_MARK_FIELDS = ["panel", "row", "series", "estimate", "published"]
+_MARKERS = "osD^v<>PXph"
+_CONTROL_STYLES = {"random": ("X", ":"), "input": ("s", "--"), "centre": ("P", "-."), "edges": ("v", "-.")}
 _FAMILY_MARKERS = {"CAM": "o", "attention": "^", "perturbation": "D", "gradient": "P"}
+_HOLLOW: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "markersize": 9, "linestyle": ""}
 
 
-def panel_tag(panel: Figure, alt: str, widest: int = 440) -> str:
-    panel.savefig(encoded := io.BytesIO(), format="png", dpi=180, metadata={"Software": None})
-    basis = "300px" if widest > 300 else "min(45%,200px)"
-    style = f"flex:1 1 {basis};min-width:0;max-width:min(100%,{widest}px);align-self:start"
-    return image_tag(encoded.getvalue(), "png", alt, style)
+def interval_plot(marks: Iterable[Mark], axis: Label, caption: str = "") -> Plot:
+    """Draw any estimates as dots with their intervals, and published values as hollow marks.
 
+    Args:
+        marks: (panel, row, series, estimate, published value or None) for each dot. A series that is a
+            method has its colour, and a control is grey.
+        axis: The label of the x axis, whose range all panels then share, or a label for each panel.
+        caption: The text under the figure.
 
-def drawing(panel: Figure, caption: str, alt: str) -> Shown:
-    """A Matplotlib figure of your own, with its caption and its text for those who cannot see it."""
-    return figure(wrapping_row([panel_tag(panel, alt)]), caption)
-
-
-def interval_plot(marks: Iterable[Mark], axis: Label, caption: str = "") -> Shown:
-    """A dot and its interval for each (panel, row, series, estimate, published value or None).
-
-    A series that is a method has its colour, and a control is grey. `axis` is a label, or one for each panel.
+    Returns:
+        The plot, with panels, rows and series in the order of their first mark.
     """
+    frame = _frame(marks, _MARK_FIELDS)
+    size = (WIDTH, 1.7 + 0.16 * frame["panel"].value_counts().max())
+    panels = []
+    for title, dots in frame.groupby("panel", sort=False):
+        listed = "; ".join(f"{dot.row}, {dot.title} {dot.mean:.2f}" for dot in dots.itertuples())
+        draw = partial(_draw_intervals, dots, zero_line=(frame["mean"] < 0).any())
+        panels.append(Panel(draw, size, f"Plot of {title}: {listed}.", _settings("x", axis, title, frame)))
+    return plot(panels, caption, 440 if len(panels) == 1 else 340)
 
-    def draw(axes: Axes, title: str, own: Sequence[Mark], styles: Mapping[str, dict[str, Any]]) -> None:
-        rows = _distinct(each[1] for each in own)
-        for place, row in enumerate(rows):
-            beside = [each for each in own if each[1] == row]
-            for index, (_, _, series, found, published) in enumerate(beside):
-                y, style = place + 0.72 * ((index + 0.5) / len(beside) - 0.5), styles[series]
-                axes.plot([found.low, found.high], [y, y], color=style["color"], linewidth=1.6)
-                axes.plot(found.mean, y, **style)[0].set_linestyle("")
-                if published is not None:
-                    axes.plot(published, y, "o", color=style["color"], markerfacecolor="none", markersize=9)
-            axes.axhspan(place - 0.5, place + 0.5, color="white" if place % 2 else "#F4F4F4", zorder=-1)
-        if any(found.mean < 0 for *_, found, _ in marks):
-            axes.axvline(0, color="black", linewidth=0.6)
-        axes.set_yticks(range(len(rows)), rows, parse_math=False)
-        axes.set_ylim(len(rows) - 0.5, -0.5)
-        axes.tick_params(left=False)
-        axes.spines["left"].set_visible(False)
-        axes.set_xlabel(_label(axis, title), size=9, parse_math=False)
 
-    def alt(own: Sequence[Mark]) -> str:
-        return "; ".join(f"{row}, {method_title(name)} {found.mean:.2f}" for _, row, name, found, _ in own)
+def dot_plot(
+    scores: Scores | Mapping[str, Scores], published: Published | None = None, caption: str = ""
+) -> Plot:
+    """Draw each method's mean and 95% confidence interval, with the controls in grey.
 
-    marks = list(marks)
-    tallest = max(sum(each[0] == title for each in marks) for title, *_ in marks)
-    ends = [x for *_, found, published in marks for x in (found.mean, found.low, found.high, published)]
-    limits = {"xlim": _limits(ends)} if isinstance(axis, str) else {}
-    return _panels(marks, 2, draw, alt, (WIDTH, 1.7 + 0.16 * tallest), limits, caption)
+    Args:
+        scores: One metric's scores, or any number of them by label, each drawn with its own marker.
+        published: A paper's values by (backbone, method), drawn as hollow marks beside the first scores.
+        caption: The text under the figure.
+
+    Returns:
+        The plot, with a panel for each backbone.
+    """
+    series = {"This run": scores} if isinstance(scores, Scores) else scores
+    backbones = next(iter(series.values())).backbones
+    return plot([_backbone_panel(series, backbone, published or {}) for backbone in backbones], caption)
 
 
 def line_plot(
@@ -79,112 +77,179 @@ def line_plot(
     *,
     doubling: bool = False,
     small: bool = False,
-) -> Shown:
-    """A line and its band for each series of (panel, series, x, estimate).
+) -> Plot:
+    """Draw a line for each series, with its intervals as a band.
 
-    `doubling` makes x a log axis, and `small` fits three panels in a row.
+    Args:
+        points: (panel, series, x, estimate) for each point.
+        x: The label of the x axis.
+        y: The label of the y axis, whose range all panels then share, or a label for each panel.
+        caption: The text under the figure.
+        doubling: Make x a log axis.
+        small: Fit three panels in a row.
+
+    Returns:
+        The plot, with panels and series in the order of their first point.
     """
-
-    def draw(axes: Axes, title: str, own: Sequence[Point], styles: Mapping[str, dict[str, Any]]) -> None:
-        for series in _distinct(each[1] for each in own):
-            places, found = zip(*sorted(each[2:] for each in own if each[1] == series), strict=True)
-            means, lows, highs, *_ = zip(*found, strict=True)
-            colour = styles[series]["color"]
-            axes.plot(places, means, **styles[series], markevery=1 + len(places) // 8)
-            axes.fill_between(places, lows, highs, color=colour, alpha=0.15, linewidth=0)
-            if len(places) == 1:
-                axes.vlines(places, lows, highs, color=colour)
-        if doubling:
-            ticks = sorted({each[2] for each in own})
-            axes.set_xscale("log", base=2)
-            axes.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
-        elif all(isinstance(each[2], int) for each in own):
-            axes.locator_params("x", integer=True)
-        axes.set_xlabel(x, size=9, parse_math=False)
-        axes.set_ylabel(_label(y, title), size=9, parse_math=False)
-
-    def alt(own: Sequence[Point]) -> str:
-        lines = {each[1]: sorted(p[2:] for p in own if p[1] == each[1]) for each in own}
-        return "; ".join(
-            f"{method_title(name)} is "
-            + ", ".join(f"{found.mean:.2f} at {at:.3g}" for at, found in line[:: 1 + len(line) // 5])
-            for name, line in lines.items()
+    frame = _frame(points, ["panel", "series", "x", "estimate"])
+    size = (2.7, 2.6) if small else (WIDTH, 3.1)
+    panels = []
+    for title, rows in frame.groupby("panel", sort=False):
+        listed = "; ".join(
+            _line_text(line.sort_values("x")) for _, line in rows.groupby("series", sort=False)
         )
-
-    points = list(points)
-    ends = [value for *_, found in points for value in found[:3]]
-    limits = {"ylim": _limits(ends)} if isinstance(y, str) else {}
-    return _panels(points, 1, draw, alt, (SMALL_WIDTH, 2.6) if small else (WIDTH, 3.1), limits, caption)
-
-
-def _panels(
-    records: Sequence[Any],
-    series_at: int,
-    draw: Callable[..., None],
-    alt: Callable[..., str],
-    size: tuple[float, float],
-    limits: Mapping[str, Any],
-    caption: str,
-) -> Shown:
-    styles, tags = _styles(_distinct(each[series_at] for each in records)), []
-    titles = _distinct(each[0] for each in records)
-    for title in titles:
-        own, panel = (
-            [each for each in records if each[0] == title],
-            Figure(size, layout="constrained"),
-        )
-        axes = panel.subplots()
-        draw(axes, title, own, styles)
-        axes.set(**limits)
-        axes.set_title(title, size=11, weight="bold", parse_math=False)
-        axes.tick_params(labelsize=9)
-        axes.spines[["top", "right"]].set_visible(False)
-        keys = [
-            Line2D([], [], label=method_title(name), **styles[name])
-            for name in _distinct(each[series_at] for each in own)
-        ]
-        if any(isinstance(each[-1], float) for each in own):
-            keys.append(Line2D([], [], color="black", marker="o", mfc="none", ms=9, ls="", label="Paper"))
-        if [key.get_label() for key in keys] != [label.get_text() for label in axes.get_yticklabels()]:
-            _legend(panel, keys)
-        widest = 440 if len(titles) == 1 else round(340 * size[0] / WIDTH)
-        tags.append(panel_tag(panel, f"Plot of {title}: {alt(own)}.", widest))
-    return figure(wrapping_row(tags), caption)
+        alt = f"Plot of {title}: {listed}."
+        draw = partial(_draw_lines, rows, doubling=doubling, columns=2 if small else 3)
+        panels.append(Panel(draw, size, alt, _settings("y", y, title, frame) | {"xlabel": x}))
+    return plot(panels, caption, 440 if len(panels) == 1 else round(340 * size[0] / WIDTH))
 
 
-def _styles(names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    colours, markers, styles = cycle(SERIES_COLOURS), cycle("oD^v"), {}
-    for name in names:
+def _frame(records: Iterable[tuple[Any, ...]], fields: list[str]) -> pd.DataFrame:
+    """Tabulate records, with each estimate's numbers and each series' title and style as columns."""
+    frame = pd.DataFrame(list(records), columns=fields)
+    if frame.empty:
+        raise InputError("There is nothing to plot. Give at least one estimate.")
+    frame[["mean", "low", "high"]] = np.array([estimate[:3] for estimate in frame["estimate"]], float)
+    frame["published"] = np.array(frame.get("published", np.nan), float)
+    spare = zip(cycle(SERIES_COLOURS), cycle(_MARKERS))
+    styles = {}
+    for name in frame["series"].unique():
         if name in CONTROLS:
-            colour, (marker, dashes) = method_colour(name), _CONTROL_STYLES[name]
+            style = (method_colour(name), *_CONTROL_STYLES[name])
         elif name in METHODS:
-            colour, marker, dashes = method_colour(name), _FAMILY_MARKERS[METHODS[name].family], "-"
+            style = (method_colour(name), _FAMILY_MARKERS[METHODS[name].family], "-")
         else:
-            colour, marker, dashes = CONCEPT_COLOURS.get(name) or next(colours), next(markers), "-"
-        styles[name] = {"color": colour, "marker": marker, "markersize": 4.5, "linestyle": dashes}
-    return styles
+            colour, marker = next(spare)
+            style = (CONCEPT_COLOURS.get(name, colour), marker, "-")
+        styles[name] = (method_title(name), *style)
+    frame[["title", "colour", "marker", "dashes"]] = [styles[name] for name in frame["series"]]
+    return frame
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(names))
+def _settings(axis: str, label: Label, title: str, frame: pd.DataFrame) -> dict[str, Any]:
+    """Title a panel and label an axis. Panels with one label get one range, to be compared by eye."""
+    if not isinstance(label, str):
+        return {"title": title, f"{axis}label": label[title]}
+    limits = _limits(frame[["mean", "low", "high", "published"]].to_numpy())
+    return {"title": title, f"{axis}label": label, f"{axis}lim": limits}
 
 
-def _label(label: Label, title: str) -> str:
-    return label if isinstance(label, str) else label[title]
+def _limits(values: np.ndarray) -> tuple[float, float]:
+    finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
+    margin = 0.05 * (np.ptp(finite) or 1)
+    return finite.min() - margin, finite.max() + margin
 
 
-def _limits(values: Iterable[float | None]) -> tuple[float, float]:
-    """One range for all the panels, so that they can be compared by eye."""
-    finite = [each for each in values if each is not None and math.isfinite(each)] or [0.0]
-    margin = 0.06 * (max(finite) - min(finite)) or 0.05
-    return min(finite) - margin, max(finite) + margin
+def _backbone_panel(series: Mapping[str, Scores], backbone: str, published: Published) -> Panel:
+    first = next(iter(series.values()))
+    marks = []
+    sentences = []
+    for label, scores in series.items():
+        means = {name: scores.mean(backbone, name) for name in (*first.methods, *scores.methods)}
+        listed = [f"{method_title(name)} {means[name].mean:.2f}" for name in scores.methods if means[name].n]
+        sentences.append(f"{label}, {scores.entry.title}: {', '.join(listed)}.")
+        for name in first.methods:
+            value = published_value(published, backbone, name) if scores is first else None
+            marks.append((backbone, name, label, means[name], value))
+    dots = _frame(marks, _MARK_FIELDS)
+    dots["colour"] = dots["row"].map(method_colour)
+    dots["marker"] = dots["series"].map(dict(zip(series, cycle(_MARKERS))))
+    metric = first.entry
+    gap = "\n" if len(metric.title) > 16 else " "  # a panel is narrow beside its methods' names
+    settings: dict[str, Any] = {"title": backbone, "ylabel": "Method (images scored)"}
+    settings["xlabel"] = f"{metric.title}{gap}({metric.better} is better)"
+    if np.isfinite(metric.bounds).all():
+        settings["xlim"] = _limits(np.array(metric.bounds))
+    size = (WIDTH, 1.25 + len(first.methods) * (0.16 + 0.08 * len(series)))
+    alt = f"Dot plot for {backbone}. {' '.join(sentences)}"
+    return Panel(partial(_draw_methods, dots, first), size, alt, settings)
 
 
-def _legend(panel: Figure, keys: Sequence[Line2D]) -> None:
-    columns = 4 if len(keys) == 4 and max(len(str(key.get_label())) for key in keys) < 9 else 3
-    columns = 2 if panel.get_figwidth() < WIDTH else columns
-    legend = panel.legend(
-        handles=keys, loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5, columnspacing=1
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+def _draw_methods(dots: pd.DataFrame, scores: Scores, axes: Axes) -> None:
+    """Draw `dot_plot`'s dots, with each method's count in `scores` or the reason why it has none."""
+    _draw_dots(dots, axes)
+    keys = _keys(dots.assign(title=dots["series"], colour="black", dashes="-"))
+    labels = []
+    for y, dot in enumerate(dots.drop_duplicates("row").itertuples()):
+        labels.append(method_title(dot.row) + (f" ({dot.estimate.n})" if dot.estimate.n else ""))
+        if not dot.estimate.n:
+            reason = why_empty(scores.cell(dot.panel, dot.row)["status"])
+            axes.text(0.02, y, reason, transform=axes.get_yaxis_transform(), va="center", style="italic")
+        elif dot.row in CONTROLS and dots["series"].nunique() == 1:
+            axes.vlines(dot.mean, -0.5, y, CONTROL_GREY, linewidth=0.7, alpha=0.6, zorder=0)
+            keys["Control"] = Line2D([], [], color=CONTROL_GREY, marker="|", markersize=11, linestyle="")
+    for label, name in zip(axes.set_yticklabels(labels), scores.methods, strict=True):
+        label.set_color("#666666" if name in CONTROLS else "black")
+    _legend(axes, keys)
+
+
+def _draw_intervals(dots: pd.DataFrame, axes: Axes, zero_line: bool) -> None:
+    _draw_dots(dots, axes)
+    if zero_line:
+        axes.axvline(0, color="black", linewidth=0.6)
+    if list(keys := _keys(dots)) != list(dots["row"].unique()):
+        _legend(axes, keys)
+
+
+def _draw_dots(dots: pd.DataFrame, axes: Axes) -> None:
+    """Give each row a stripe, and spread its dots over the stripe's height."""
+    import seaborn as sns
+
+    places, rows = pd.factorize(dots["row"])
+    by_row = dots.groupby("row")["row"]
+    dots = dots.assign(y=places + 0.72 * ((by_row.cumcount() + 0.5) / by_row.transform("size") - 0.5))
+    colours, markers = ({value: value for value in dots[column]} for column in ("colour", "marker"))
+    axes.hlines(dots["y"], dots["low"], dots["high"], list(dots["colour"]), linewidth=1.6, gid="intervals")
+    looks = {"hue": "colour", "palette": colours, "style": "marker", "markers": markers, "linewidth": 0}
+    sns.scatterplot(dots, x="mean", y="y", **looks, s=32, zorder=3, legend=False, gid="means", ax=axes)
+    for dot in dots.dropna(subset="published").itertuples():
+        axes.plot(dot.published, dot.y, color=dot.colour, **_HOLLOW)
+    for place in range(0, len(rows), 2):
+        axes.axhspan(place - 0.5, place + 0.5, color="#F4F4F4", zorder=-1)
+    axes.set(yticks=range(len(rows)), yticklabels=rows, ylim=(len(rows) - 0.5, -0.5), ylabel="")
+    axes.tick_params(left=False)
+    axes.spines["left"].set_visible(False)
+
+
+def _draw_lines(points: pd.DataFrame, axes: Axes, doubling: bool, columns: int) -> None:
+    import seaborn as sns
+
+    for (colour, marker, dashes, _), rows in points.groupby(
+        ["colour", "marker", "dashes", "series"], sort=False
+    ):
+        line = rows.sort_values("x")
+        looks = {"color": colour, "marker": marker, "linestyle": dashes, "markeredgewidth": 0}
+        runs = line["mean"].isna().cumsum()  # or seaborn would draw across a missing estimate
+        looks["markevery"] = 1 + len(line) // 8
+        sns.lineplot(line, x="x", y="mean", units=runs, estimator=None, **looks, ax=axes)
+        axes.fill_between(line["x"], line["low"], line["high"], color=colour, alpha=0.15, linewidth=0)
+        if len(line) == 1:
+            axes.vlines(line["x"], line["low"], line["high"], colour)
+    ticks = points["x"].unique()
+    if doubling:
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
+    elif ticks.dtype.kind == "i":
+        axes.locator_params("x", integer=True)
+    _legend(axes, _keys(points), columns)
+
+
+def _line_text(line: pd.DataFrame) -> str:
+    points = [f"{point.mean:.2f} at {point.x:.3g}" for point in line[:: 1 + len(line) // 5].itertuples()]
+    return f"{line['title'].iloc[0]} is {', '.join(points)}"
+
+
+def _keys(frame: pd.DataFrame) -> dict[str, Line2D]:
+    keys = {
+        row.title: Line2D([], [], color=row.colour, marker=row.marker, linestyle=row.dashes)
+        for row in frame.drop_duplicates("series").itertuples()
+    }
+    if frame["published"].notna().any():
+        keys["Paper"] = Line2D([], [], color="black", **_HOLLOW)
+    return keys
+
+
+def _legend(axes: Axes, keys: Mapping[str, Line2D], columns: int = 3) -> None:
+    if columns == 3 and len(keys) == 4 and max(len(str(title)) for title in keys) < 9:
+        columns = 4
+    axes.figure.legend(keys.values(), keys, loc="outside lower center", ncols=columns)

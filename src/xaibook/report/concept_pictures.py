@@ -1,87 +1,109 @@
-"""A concept model's reading, drawn on the image."""
+"""A concept model's attention and sampling points, drawn on the image."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
+from numpy.typing import ArrayLike
 
-from xaibook.report.charts import WIDTH, panel_tag
-from xaibook.report.display import Shown, figure, wrapping_row
+from xaibook.report.figures import WIDTH, Panel, Plot, plot
 
-SHOWN = 7
-_MARK, _EDGED = "#FFDD00", [withStroke(linewidth=2.6, foreground="black")]
-
-
-def concept_title(name: str) -> str:
-    """A concept's printed name, such as "wing color: black"."""
-    return name.replace("::", ": ").replace("_", " ")
+_MOST_CONCEPTS = 7
+_YELLOW = "#FFDD00"
+_EDGED = [withStroke(linewidth=2.6, foreground="black")]
 
 
 def concept_picture(
-    pictures: Iterable[tuple[str, Any, Any, Any]], names: Sequence[str], caption: str = ""
-) -> Shown:
-    """For each (title, image, attention, parts): the strongest concepts, each at the patch where it peaks.
+    pictures: Iterable[tuple[str, ArrayLike, ArrayLike, ArrayLike | None]],
+    names: Sequence[str],
+    caption: str = "",
+) -> Plot:
+    """Mark each of an image's strongest concepts at the patch where its attention peaks.
 
-    The attention is (patches, concepts), and only one concept of a group is drawn. The true parts, (P, 2) in
-    pixels, may be None.
+    Args:
+        pictures: (title, image, attention, parts or None) for each image. The attention is
+            (patches, concepts), and the ground-truth parts are (P, 2) in pixels.
+        names: The concepts, such as "wing_color::black". Only one of a group (before the "::") is drawn.
+        caption: The text under the figure.
+
+    Returns:
+        The plot, with a panel for each image.
     """
-    tags = []
+    panels = []
     for title, image, attention, parts in pictures:
-        weights, panel = np.asarray(attention), Figure((WIDTH, 2.5))
-        grid, axes = math.isqrt(len(weights)), _photo(panel.add_axes((0, 0, 0.55, 0.9)), image, title)
+        weights = np.asarray(attention)
         strongest: dict[str, int] = {}
         for concept in np.argsort(-weights.max(0), kind="stable"):
             strongest.setdefault(names[concept].partition("::")[0], concept)
-        peaks = sorted((weights[:, at].argmax(), at) for at in list(strongest.values())[:SHOWN])
-        labels = [f"{concept_title(names[at])} ({weights[patch, at]:.2f})" for patch, at in peaks]
-        for place, ((patch, _), label) in enumerate(zip(peaks, labels, strict=True)):
-            x, y = _outlined(axes, int(patch), grid)
-            line = {"arrowstyle": "-", "color": _MARK, "path_effects": _EDGED, "relpos": (0, 0.5)}
-            beside, text = (1.06, (place + 0.5) / len(peaks)), label.replace(": ", ":\n")
-            axes.annotate(text, (x, y), beside, arrowprops=line, size=8, va="center", parse_math=False)
-        if parts is not None:
-            across, down = (np.asarray(parts) / image.shape[-1]).T
-            axes.scatter(across, down, 12, "white", edgecolors="black")
-        axes.set(xlim=(0, 1), ylim=(1, 0))
-        tags.append(panel_tag(panel, f"Concepts on {title}: {'; '.join(labels)}.", 340))
-    return figure(wrapping_row(tags), caption)
+        peaks = {}
+        for patch, concept in sorted(
+            (weights[:, i].argmax(), i) for i in [*strongest.values()][:_MOST_CONCEPTS]
+        ):
+            name = names[concept].replace("::", ": ").replace("_", " ")
+            peaks[f"{name} ({weights[patch, concept]:.2f})"] = patch
+        draw = partial(_draw_concepts, np.asarray(image), peaks, math.isqrt(len(weights)), parts)
+        settings = {"title": title, "xlim": (0, 1.8), "ylim": (1, 0)}
+        panels.append(Panel(draw, (WIDTH, 2.6), f"Concepts on {title}: {'; '.join(peaks)}.", settings))
+    return plot(panels, caption, 340)
 
 
-def sampling_picture(image: Any, patch: int, levels: Mapping[str, Sequence[Any]], caption: str = "") -> Shown:
-    """Where one patch reads each level, given as (places, weights, places before training).
+def sampling_picture(
+    image: ArrayLike, patch: int, levels: Mapping[str, Sequence[ArrayLike]], caption: str = ""
+) -> Plot:
+    """Show where one patch samples each level of a feature pyramid, before and after training.
 
-    Places are (patches, ..., 2) in shares of the image's side, and weights (patches, ...).
+    Args:
+        image: (C, H, W) in [0, 1].
+        patch: The patch's index, counted along the rows.
+        levels: By title, (places, weights, places before training). Places are (patches, ..., 2) in shares
+            of the image's side, and weights are (patches, ...).
+        caption: The text under the figure.
+
+    Returns:
+        The plot, with a panel for each level.
     """
-    tags = []
-    for title, given in levels.items():
-        places, weights, first = (np.asarray(each[patch]) for each in given)
-        panel = Figure((2.4, 2.6), layout="constrained")
-        axes = _photo(panel.subplots(), image, title)
-        axes.scatter(first[..., 0], first[..., 1], 7, "#888888", marker="+", linewidths=0.6)
-        axes.scatter(places[..., 0], places[..., 1], 90 * weights, "#33BBEE", edgecolors="black", lw=0.4)
-        _outlined(axes, patch, math.isqrt(len(given[0])))
-        axes.set(xlim=(-0.3, 1.3), ylim=(1.3, -0.3))
-        inside = np.average(((places >= 0) & (places <= 1)).all(-1), weights=weights)
-        tags.append(
-            panel_tag(panel, f"Sampling points, {title}: {inside:.0%} of the weight is in the image.", 220)
-        )
-    return figure(wrapping_row(tags), caption)
+
+    def draw(places: np.ndarray, weights: np.ndarray, initial: np.ndarray, axes: Axes) -> None:
+        _draw_image(np.asarray(image), axes)
+        axes.scatter(*initial[patch].T, 7, "#888888", marker="+", linewidths=0.6)
+        axes.scatter(*places[patch].T, 90 * weights[patch].T, "#33BBEE", edgecolors="black", linewidths=0.4)
+        _outline(patch, math.isqrt(len(places)), axes)
+
+    panels = []
+    for title, level in levels.items():
+        places, weights, initial = map(np.asarray, level)
+        inside = np.average(((places[patch] >= 0) & (places[patch] <= 1)).all(-1), weights=weights[patch])
+        alt = f"Sampling points, {title}: {inside:.0%} of the weight is in the image."
+        settings = {"title": title, "xlim": (-0.3, 1.3), "ylim": (1.3, -0.3)}
+        panels.append(Panel(partial(draw, places, weights, initial), (2.4, 2.6), alt, settings))
+    return plot(panels, caption, 220)
 
 
-def _photo(axes: Axes, image: Any, title: str) -> Axes:
-    axes.imshow(np.asarray(image).transpose(1, 2, 0).clip(0, 1), "gray", extent=(0, 1, 1, 0))
-    axes.set_title(title, size=9.5, weight="bold", loc="left", parse_math=False)
+def _draw_concepts(
+    image: np.ndarray, peaks: Mapping[str, int], grid: int, parts: ArrayLike | None, axes: Axes
+) -> None:
+    _draw_image(image, axes)
+    line = {"arrowstyle": "-", "color": _YELLOW, "path_effects": _EDGED, "relpos": (0, 0.5)}
+    for place, (label, patch) in enumerate(peaks.items()):
+        beside = (1.06, (place + 0.5) / len(peaks))
+        text = label.replace(": ", ":\n")
+        axes.annotate(text, _outline(patch, grid, axes), beside, arrowprops=line, size=8, va="center")
+    if parts is not None:
+        x, y = (np.asarray(parts) / image.shape[-1]).T
+        axes.scatter(x, y, 12, "white", edgecolors="black")
+
+
+def _draw_image(image: np.ndarray, axes: Axes) -> None:
+    axes.imshow(image.transpose(1, 2, 0).clip(0, 1), "gray", extent=(0, 1, 1, 0))
     axes.set_axis_off()
-    return axes
 
 
-def _outlined(axes: Axes, patch: int, grid: int) -> tuple[float, float]:
+def _outline(patch: int, grid: int, axes: Axes) -> tuple[float, float]:
     """Outline a patch, and return the middle of its right edge."""
-    top, left = (each / grid for each in divmod(int(patch), grid))
-    axes.add_patch(Rectangle((left, top), 1 / grid, 1 / grid, fill=False, color=_MARK, path_effects=_EDGED))
+    top, left = (index / grid for index in divmod(int(patch), grid))
+    axes.add_patch(Rectangle((left, top), 1 / grid, 1 / grid, fill=False, color=_YELLOW, path_effects=_EDGED))
     return left + 1 / grid, top + 0.5 / grid

@@ -1,8 +1,6 @@
 """HTML that Jupyter, Colab and the book all show. Text is escaped where it enters."""
 
-import base64
 from dataclasses import dataclass, field, replace
-from html import escape
 from typing import ClassVar, Self
 
 from xaibook.report.templating import render
@@ -40,25 +38,3 @@ class Shown:
 
     def __repr__(self) -> str:
         return self.caption
-
-
-def data_address(encoded: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(encoded).decode()}"
-
-
-def image_tag(encoded: bytes, kind: str, alt: str, style: str) -> str:
-    return f'<img src="{data_address(encoded, kind)}" alt="{escape(alt)}" style="{style}">'
-
-
-def wrapping_row(items: list[str]) -> str:
-    """Items side by side, or one under another on a narrow screen."""
-    return f'<div class="xb-row" style="display:flex;flex-wrap:wrap;gap:6px">{"".join(items)}</div>'
-
-
-@dataclass(frozen=True, repr=False)
-class Plot(Shown):
-    """A figure with its caption."""
-
-
-def figure(body: str, caption: str) -> Plot:
-    return Plot(body, caption)

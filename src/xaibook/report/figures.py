@@ -1,103 +1,123 @@
-"""Dot plots: one panel a backbone, each its own image so that they stack on a phone."""
+"""What all figures share: one theme, an image for each panel on a page, and one Matplotlib figure to save."""
 
+import base64
+import io
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from matplotlib import rc_context, style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from matplotlib.text import Text
 
-from xaibook.explainers.catalog import CONTROLS
-from xaibook.report.charts import WIDTH, panel_tag
-from xaibook.report.display import Shown, figure, wrapping_row
-from xaibook.report.names import CONTROL_GREY, method_colour, method_title
-from xaibook.report.scores import Scores
-from xaibook.report.tables import Published, published_value, why_empty
+from xaibook.errors import InputError
+from xaibook.files import check_writable, replacing
+from xaibook.report.display import Shown
+from xaibook.report.templating import render
 
-_MARKERS = "osD^"
+WIDTH = 4.1  # of a panel in inches, at which 9-point text is readable on a phone
+_THEME = {
+    "font.family": "DejaVu Sans",  # it comes with Matplotlib, so every machine lays a panel out alike
+    "font.size": 9,
+    "axes.titleweight": "bold",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.markersize": 5,
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+    "legend.columnspacing": 1,
+}
 
 
-def dot_plot(
-    scores: Scores | Mapping[str, Scores], published: Published | None = None, caption: str = ""
-) -> Shown:
-    """Each method's mean and 95% interval, with controls as grey lines and published values as hollow marks.
+@dataclass(frozen=True, repr=False)
+class Plot(Shown):
+    """A figure with its caption. A page shows an image for each panel, so that they stack on a phone."""
 
-    A dict of `Scores` draws them together, each with its own mark and under its own label.
+    build: Callable[[], Figure]
+
+    @cached_property
+    def figure(self) -> Figure:
+        """All the panels as one Matplotlib figure, built on first use. `save` writes your changes to it."""
+        return self.build()
+
+    def save(self, path: str | Path) -> None:
+        """Write `figure` to `path`, a .pdf or .svg with text and marks as vectors, or a .png at 300 dpi."""
+        file = Path(path).expanduser()
+        if file.suffix.lower() not in (".pdf", ".svg", ".png"):
+            raise InputError(f"Cannot save a figure as {file.name!r}. End the name in .pdf, .svg or .png.")
+        if not file.parent.is_dir():
+            raise InputError(f"Cannot save {file.name}, because there is no folder {file.parent}.")
+        check_writable(file)
+        with replacing(file) as draft, rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+            self.figure.savefig(draft, format=file.suffix[1:], dpi=300)
+
+
+class Panel(NamedTuple):
+    """How to draw one axes."""
+
+    draw: Callable[[Axes], None]
+    size: tuple[float, float]  # in inches
+    alt: str
+    settings: Mapping[str, Any]  # for `Axes.set`, such as the title
+
+
+def plot(panels: Sequence[Panel], caption: str, widest: int = 440) -> Plot:
+    """Draw each panel as its own image, which a page shows at most `widest` pixels wide."""
+    images = [(_page_image(_assemble([panel])), panel.alt) for panel in panels]
+    body = render("panels.html", images=images, widest=widest)
+    return Plot(body, caption.strip(), partial(_assemble, panels))
+
+
+def drawing(panel: Figure, caption: str, alt: str) -> Plot:
+    """Show a Matplotlib figure of your own as the book shows its figures.
+
+    Args:
+        panel: The figure. About 4 inches wide is readable on a phone.
+        caption: The text under it.
+        alt: What it shows, for readers who cannot see it.
+
+    Returns:
+        A plot whose `figure` is `panel`.
     """
-    series = {"This run": scores} if isinstance(scores, Scores) else dict(scores)
-    first = next(iter(series.values()))
-    panels = []
-    for backbone in first.backbones:
-        height = 1.25 + len(first.methods) * (0.16 + 0.08 * len(series))
-        panel = Figure(figsize=(WIDTH, height), layout="constrained")
-        _draw(panel.subplots(), series, backbone, published or {})
-        _legend(panel, series, bool(published))
-        panels.append(panel_tag(panel, _alt_text(series, backbone)))
-    return figure(wrapping_row(panels), caption)
+    return Plot(render("panels.html", images=[(_page_image(panel), alt)], widest=440), caption, lambda: panel)
 
 
-def _draw(axes: Axes, series: Mapping[str, Scores], backbone: str, published: Published) -> None:
-    first = next(iter(series.values()))
-    labels = []
-    for row, method in enumerate(first.methods):
-        colour = method_colour(method)
-        for index, scores in enumerate(series.values()):
-            found, y = scores.mean(backbone, method), row + 0.27 * (index - (len(series) - 1) / 2)
-            axes.plot([found.low, found.high], [y, y], color=colour, linewidth=1.6, clip_on=False)
-            axes.plot(found.mean, y, _MARKERS[index], color=colour, markersize=5, clip_on=False)
-            if method in CONTROLS and found.n and len(series) == 1:
-                axes.plot(
-                    [found.mean] * 2, [-0.6, row], color=CONTROL_GREY, linewidth=0.7, alpha=0.6, zorder=0
-                )
-        if (value := published_value(published, backbone, method)) is not None:
-            axes.plot(value, row, "o", color=colour, markerfacecolor="none", markersize=9, clip_on=False)
-        count = first.mean(backbone, method).n
-        labels.append(f"{method_title(method)} ({count})" if count else method_title(method))
-        if not count:
-            reason = why_empty(first.cell(backbone, method)["status"])
-            place = axes.get_yaxis_transform()
-            axes.text(
-                0.02, row, reason, transform=place, va="center", size=8, color="#555555", style="italic"
-            )
-    axes.set_yticks(range(len(labels)), labels, parse_math=False)
-    for label, method in zip(axes.get_yticklabels(), first.methods, strict=True):
-        label.set_color("#666666" if method in CONTROLS else "black")
-    axes.set_ylim(len(labels) - 0.4, -0.6)
-    if all(map(math.isfinite, first.entry.bounds)):
-        axes.set_xlim(first.entry.bounds)
-    gap = "\n" if len(first.entry.title) > 16 else " "  # a panel is narrow beside its methods' names
-    axes.set_xlabel(f"{first.entry.title}{gap}({first.entry.better} is better)", size=9, parse_math=False)
-    axes.set_ylabel("Method (photos scored)", size=9)
-    axes.set_title(backbone, size=11, weight="bold", parse_math=False)
-    axes.tick_params(labelsize=9, left=False)
-    axes.grid(axis="y", color="#EEEEEE")
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right", "left"]].set_visible(False)
+@contextmanager
+def themed(size: tuple[float, float]) -> Iterator[Figure]:
+    """Yield a figure to draw on under the book's theme, then restore the reader's own settings."""
+    import seaborn as sns
+
+    with style.context(["default", sns.axes_style("ticks"), _THEME]):
+        yield (figure := Figure(size, layout="constrained"))
+        # Dollar signs in a name must not start maths. Labels that a reader adds afterwards still may.
+        for text in figure.findobj(Text):
+            text.set_parse_math("$" not in text.get_text())
 
 
-def _legend(panel: Figure, series: Mapping[str, Scores], with_published: bool) -> None:
-    marks = [
-        Line2D([], [], color="black", marker=marker, markersize=5, label=label)
-        for label, marker in zip(series, _MARKERS, strict=False)
-    ]
-    if with_published:
-        marks.append(Line2D([], [], color="black", marker="o", mfc="none", ms=9, linestyle="", label="Paper"))
-    if len(series) == 1:
-        marks.append(Line2D([], [], color=CONTROL_GREY, marker="|", ms=11, linestyle="", label="Control"))
-    panel.legend(
-        handles=marks,
-        loc="outside lower center",
-        ncols=len(marks),
-        frameon=False,
-        fontsize=9,
-        columnspacing=1,
-    )
+def data_address(save: Callable[..., object], kind: str, **options: object) -> str:
+    """Encode what a figure's or an image's `save` method writes as a data URL."""
+    save(encoded := io.BytesIO(), format=kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
-def _alt_text(series: Mapping[str, Scores], backbone: str) -> str:
-    parts = []
-    for label, scores in series.items():
-        means = {method_title(method): scores.mean(backbone, method) for method in scores.methods}
-        listed = ", ".join(f"{name} {found.mean:.2f}" for name, found in means.items() if found.n)
-        parts.append(f"{label}, {scores.entry.title}: {listed}.")
-    return f"Dot plot for {backbone}. {' '.join(parts)}"
+def _page_image(figure: Figure) -> str:
+    return data_address(figure.savefig, "png", dpi=180, metadata={"Software": None})
+
+
+def _assemble(panels: Sequence[Panel]) -> Figure:
+    if not panels:
+        raise InputError("This plot has no panels, so it has no figure.")
+    width, height = max(panel.size for panel in panels)
+    columns = min(len(panels), 2 if width >= WIDTH else 3)
+    rows = math.ceil(len(panels) / columns)
+    with themed((width * columns, height * rows)) as figure:
+        places = figure.subfigures(rows, columns, squeeze=False).flat if len(panels) > 1 else [figure]
+        for panel, place in zip(panels, places, strict=False):
+            panel.draw(axes := place.subplots())
+            axes.set(**panel.settings)
+    return figure

@@ -1,18 +1,22 @@
-"""Photos beside their maps."""
+"""Images beside their heatmaps."""
 
-import io
-from collections.abc import Iterable, Mapping
-from html import escape
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from PIL import Image
 from scipy.ndimage import binary_erosion
 
-from xaibook.report.display import Shown, figure, image_tag, wrapping_row
+from xaibook.report.figures import Plot, data_address, themed
 from xaibook.report.names import method_title
+from xaibook.report.templating import render
 
+_Strip = tuple[
+    str, list[tuple[str, str, Image.Image]]
+]  # a heading, and each tile's label, alt text and image
 _SIDE = 256
 _OUTLINE = (0.0, 0.85, 0.45)
 _PLAIN = "from black (0) to pale yellow"
@@ -20,35 +24,41 @@ _SIGNED = "from blue (against the class) through white (0) to red (for it)"
 
 
 def gallery(
-    rows: Iterable[tuple[str, Any, Any, Mapping[str, Any]]], caption: str = "", noun: str = "Photo"
-) -> Shown:
-    """A strip of tiles for each (heading, image, mask, maps by method).
+    rows: Iterable[tuple[str, ArrayLike, ArrayLike | None, Mapping[str, ArrayLike]]],
+    caption: str = "",
+    noun: str = "Photo",
+) -> Plot:
+    """Show each image beside its heatmaps.
 
-    The image is (C, H, W) in [0, 1] and each map (H, W). The mask, drawn as a green outline, may be None.
-    `noun` labels the image. In place of a map, a picture of (3, H, W) is shown as it is.
+    Args:
+        rows: (heading, image, mask or None, maps by method) for each image. The image is (C, H, W) in [0, 1],
+            and the mask is drawn as a green outline. A map is (H, W); one of (3, H, W) is shown as it is.
+        caption: The text under the figure, to which a key to the colours is added.
+        noun: The label of the image's own tile.
+
+    Returns:
+        The plot, with a strip of tiles for each row.
     """
-    strips, scales = [], set()
+    strips: list[_Strip] = []
+    scales = set()
     for heading, image, mask, maps in rows:
-        photo = np.asarray(image, dtype=float).transpose(1, 2, 0)
-        tiles = [_tile(np.broadcast_to(photo, (*photo.shape[:2], 3)), mask, noun, f"{noun}: {heading}")]
-        for method, values in maps.items():
-            title, values = method_title(method), np.asarray(values, dtype=float)
+        tiles = [(noun, noun, _tile(np.asarray(image, dtype=float).transpose(1, 2, 0), mask))]
+        for method, heatmap in maps.items():
+            label = method_title(method)
+            values = np.asarray(heatmap, dtype=float)
             if values.ndim == 3:
-                tiles.append(_tile(values.transpose(1, 2, 0), mask, title, f"{title}: {heading}"))
+                tiles.append((label, label, _tile(values.transpose(1, 2, 0), mask)))
                 continue
-            empty = not np.isfinite(values).all() or values.min() == values.max()
+            if not np.isfinite(values).all() or values.min() == values.max():
+                label = f"{label} (degenerate)"
             scales.add(_SIGNED if values.min() < 0 else _PLAIN)
-            label = f"{title} (degenerate)" if empty else title
-            tiles.append(_tile(_coloured(np.nan_to_num(values)), mask, label, f"{label} map: {heading}"))
-        strips.append(f'<p class="xb-heading">{escape(heading)}</p>{wrapping_row(tiles)}')
-    return figure("".join(strips), f"{caption} {_key(scales)}".strip())
-
-
-def _key(scales: set[str]) -> str:
-    if not scales:
-        return ""
-    colours = f"{_PLAIN} or, if it is signed, {_SIGNED}" if len(scales) > 1 else min(scales)
-    return f"Each heatmap has its own scale, {colours}, cut at its 99.5th percentile."
+            tiles.append((label, f"{label} map", _tile(_coloured(np.nan_to_num(values)), mask)))
+        strips.append((heading, tiles))
+    if scales:
+        colours = f"{_PLAIN} or, if it is signed, {_SIGNED}" if len(scales) > 1 else min(scales)
+        caption += f" Each heatmap has its own scale, {colours}, cut at its 99.5th percentile."
+    body = render("gallery.html", strips=strips, address=data_address)
+    return Plot(body, caption.strip(), partial(_figure, strips))
 
 
 def _coloured(values: np.ndarray) -> np.ndarray:
@@ -58,15 +68,25 @@ def _coloured(values: np.ndarray) -> np.ndarray:
     return colormaps["inferno"](np.clip(values / top, 0, 1))[..., :3]
 
 
-def _tile(colours: np.ndarray, mask: Any, label: str, alt: str) -> str:
+def _tile(colours: np.ndarray, mask: ArrayLike | None) -> Image.Image:
     # A small image is enlarged here, where its pixels can stay sharp.
     blocks = np.ones([max(1, _SIDE // side) for side in colours.shape[:2]])
-    colours = np.kron(colours, blocks[..., None])
+    colours = np.kron(np.broadcast_to(colours, (*colours.shape[:2], 3)), blocks[..., None])
     if mask is not None:
         inside = np.kron(np.asarray(mask), blocks).astype(bool)
         colours[inside & ~binary_erosion(inside, iterations=2, border_value=1)] = _OUTLINE
-    encoded = io.BytesIO()
-    Image.fromarray((colours.clip(0, 1) * 255).round().astype(np.uint8)).save(encoded, "JPEG", quality=88)
-    picture = image_tag(encoded.getvalue(), "jpeg", alt, "width:100%;display:block;margin:0")
-    style = "width:104px;text-align:center"
-    return f'<div class="xb-tile" style="{style}">{picture}<small>{escape(label)}</small></div>'
+    return Image.fromarray((colours.clip(0, 1) * 255).round().astype(np.uint8))
+
+
+def _figure(strips: Sequence[_Strip]) -> Figure:
+    columns = max(len(tiles) for _, tiles in strips)
+    with themed((1.4 * max(columns, 4), 1.8 * len(strips))) as figure:
+        for (heading, tiles), row in zip(
+            strips, figure.subfigures(len(strips), squeeze=False).flat, strict=True
+        ):
+            row.suptitle(heading, x=0.01, ha="left", size=9, weight="bold")
+            for column, (label, _, image) in enumerate(tiles, 1):
+                row.add_subplot(
+                    1, columns, column, xlabel=label, xticks=[], yticks=[], frame_on=False
+                ).imshow(image)
+    return figure

@@ -12,12 +12,12 @@ document.querySelectorAll(".xb-explorer:not([data-started])").forEach(async (roo
     context.drawImage(picture, 0, 0);
     return context.getImageData(0, 0, picture.width, picture.height).data;
   }
-  const photo = await pixels(content.photo);
+  const image = await pixels(content.image);
   const fills = await Promise.all(content.fills.map(pixels));
-  const stepsOf = await Promise.all(content.methods.map((each) => pixels(each.steps)));
+  const stepsOf = await Promise.all(content.methods.map((map) => pixels(map.steps)));
 
   const steps = Number(slider.max);
-  const highest = Math.max(...content.methods.flatMap((each) => each.curves.flat()));
+  const highest = Math.max(...content.methods.flatMap((map) => map.curves.flat()));
   const top = Math.max(Math.ceil(highest * 10), 1) / 10;
   const x = (step) => 50 + (275 * step) / steps;
   const y = (probability) => 205 - (195 * probability) / top;
@@ -33,14 +33,14 @@ document.querySelectorAll(".xb-explorer:not([data-started])").forEach(async (roo
     const step = Number(slider.value);
     const [order, background] = [stepsOf[method.selectedIndex], fills[fill.selectedIndex]];
     // An index's lowest two bits choose the colour, and the rest the pixel.
-    const shown = photo.map((value, index) => (order[index & ~3] < step ? background[index] : value));
+    const shown = image.map((value, index) => (order[index & ~3] < step ? background[index] : value));
     context.putImageData(new ImageData(shown, canvas.width), 0, 0);
 
     const { colour, curves } = content.methods[method.selectedIndex];
     const curve = curves[fill.selectedIndex];
     const others = content.methods.map(
-      (each) => `<polyline points="${points(each.curves[fill.selectedIndex])}" fill="none" stroke="#999"
-        opacity="0.6" stroke-dasharray="${each.control ? "3 3" : "none"}"/>`,
+      (map) => `<polyline points="${points(map.curves[fill.selectedIndex])}" fill="none" stroke="#999"
+        opacity="0.6" stroke-dasharray="${map.control ? "3 3" : "none"}"/>`,
     );
     chart.innerHTML = `${axes}${others.join("")}
       <polygon points="${x(0)},${y(0)} ${points(curve)} ${x(steps)},${y(0)}" fill="${colour}" opacity="0.25"/>
