@@ -95,11 +95,9 @@ def line_plot(
     size = (2.7, 2.6) if small else (WIDTH, 3.1)
     panels = []
     for title, rows in frame.groupby("panel", sort=False):
-        listed = "; ".join(
-            _line_text(line.sort_values("x")) for _, line in rows.groupby("series", sort=False)
-        )
-        alt = f"Plot of {title}: {listed}."
-        draw = partial(_draw_lines, rows, doubling=doubling, columns=2 if small else 3)
+        lines = [line.sort_values("x") for _, line in rows.groupby("series", sort=False)]
+        alt = f"Plot of {title}: {'; '.join(map(_line_text, lines))}."
+        draw = partial(_draw_lines, lines, doubling=doubling, columns=2 if small else 3)
         panels.append(Panel(draw, size, alt, _settings("y", y, title, frame) | {"xlabel": x}))
     return plot(panels, caption, 440 if len(panels) == 1 else round(340 * size[0] / WIDTH))
 
@@ -180,6 +178,7 @@ def _draw_methods(dots: pd.DataFrame, scores: Scores, axes: Axes) -> None:
             keys["Control"] = Line2D([], [], color=CONTROL_GREY, marker="|", markersize=11, linestyle="")
     for label, name in zip(axes.set_yticklabels(labels), scores.methods, strict=True):
         label.set_color("#666666" if name in CONTROLS else "black")
+    axes.locator_params("x", nbins=6, steps=[1, 2, 5, 10])
     _legend(axes, keys)
 
 
@@ -198,10 +197,10 @@ def _draw_dots(dots: pd.DataFrame, axes: Axes) -> None:
     places, rows = pd.factorize(dots["row"])
     by_row = dots.groupby("row")["row"]
     dots = dots.assign(y=places + 0.72 * ((by_row.cumcount() + 0.5) / by_row.transform("size") - 0.5))
-    colours, markers = ({value: value for value in dots[column]} for column in ("colour", "marker"))
-    axes.hlines(dots["y"], dots["low"], dots["high"], list(dots["colour"]), linewidth=1.6, gid="intervals")
-    looks = {"hue": "colour", "palette": colours, "style": "marker", "markers": markers, "linewidth": 0}
-    sns.scatterplot(dots, x="mean", y="y", **looks, s=32, zorder=3, legend=False, gid="means", ax=axes)
+    axes.hlines(dots["y"], dots["low"], dots["high"], list(dots["colour"]), linewidth=1.6)
+    markers = {marker: marker for marker in dots["marker"]}
+    looks = {"hue": "colour", "palette": list(dots["colour"].unique()), "style": "marker", "markers": markers}
+    sns.scatterplot(dots, x="mean", y="y", **looks, s=34, linewidth=0, zorder=3, legend=False, ax=axes)
     for dot in dots.dropna(subset="published").itertuples():
         axes.plot(dot.published, dot.y, color=dot.colour, **_HOLLOW)
     for place in range(0, len(rows), 2):
@@ -211,20 +210,18 @@ def _draw_dots(dots: pd.DataFrame, axes: Axes) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def _draw_lines(points: pd.DataFrame, axes: Axes, doubling: bool, columns: int) -> None:
+def _draw_lines(lines: list[pd.DataFrame], axes: Axes, doubling: bool, columns: int) -> None:
     import seaborn as sns
 
-    for (colour, marker, dashes, _), rows in points.groupby(
-        ["colour", "marker", "dashes", "series"], sort=False
-    ):
-        line = rows.sort_values("x")
-        looks = {"color": colour, "marker": marker, "linestyle": dashes, "markeredgewidth": 0}
+    for line in lines:
+        colour, marker, dashes = line.iloc[0][["colour", "marker", "dashes"]]
+        looks = {"color": colour, "marker": marker, "linestyle": dashes, "markevery": 1 + len(line) // 8}
         runs = line["mean"].isna().cumsum()  # or seaborn would draw across a missing estimate
-        looks["markevery"] = 1 + len(line) // 8
-        sns.lineplot(line, x="x", y="mean", units=runs, estimator=None, **looks, ax=axes)
+        sns.lineplot(line, x="x", y="mean", units=runs, estimator=None, **looks, mec=colour, mew=0.5, ax=axes)
         axes.fill_between(line["x"], line["low"], line["high"], color=colour, alpha=0.15, linewidth=0)
         if len(line) == 1:
             axes.vlines(line["x"], line["low"], line["high"], colour)
+    points = pd.concat(lines)
     ticks = points["x"].unique()
     if doubling:
         axes.set_xscale("log", base=2)

@@ -40,9 +40,8 @@ def concept_picture(
         for concept in np.argsort(-weights.max(0), kind="stable"):
             strongest.setdefault(names[concept].partition("::")[0], concept)
         peaks = {}
-        for patch, concept in sorted(
-            (weights[:, i].argmax(), i) for i in [*strongest.values()][:_MOST_CONCEPTS]
-        ):
+        concepts = list(strongest.values())[:_MOST_CONCEPTS]
+        for patch, concept in sorted(zip(weights.argmax(0)[concepts], concepts, strict=True)):
             name = names[concept].replace("::", ": ").replace("_", " ")
             peaks[f"{name} ({weights[patch, concept]:.2f})"] = patch
         draw = partial(_draw_concepts, np.asarray(image), peaks, math.isqrt(len(weights)), parts)

@@ -53,9 +53,8 @@ def deletion_explorer(
             for name, order in ranks.items()
         ],
     }
-    body = render(
-        "explorer.html", content=content, steps=steps, methods=map(marked_title, ranks), fills=fills
-    )
+    titles = list(map(marked_title, ranks))
+    body = render("explorer.html", content=content, steps=steps, methods=titles, fills=fills)
     points = [
         (f"{fill.capitalize()} fill", name, step / steps, Estimate(value, n=1))
         for (name, fill), curve in values.items()

@@ -38,11 +38,13 @@ _THEME = {
 class Plot(Shown):
     """A figure with its caption. A page shows an image for each panel, so that they stack on a phone."""
 
-    build: Callable[[], Figure]
+    build: Callable[[], Figure] | None
 
     @cached_property
     def figure(self) -> Figure:
         """All the panels as one Matplotlib figure, built on first use. `save` writes your changes to it."""
+        if self.build is None:
+            raise InputError("Nothing was drawn, so this plot has no figure.")
         return self.build()
 
     def save(self, path: str | Path) -> None:
@@ -70,7 +72,7 @@ def plot(panels: Sequence[Panel], caption: str, widest: int = 440) -> Plot:
     """Draw each panel as its own image, which a page shows at most `widest` pixels wide."""
     images = [(_page_image(_assemble([panel])), panel.alt) for panel in panels]
     body = render("panels.html", images=images, widest=widest)
-    return Plot(body, caption.strip(), partial(_assemble, panels))
+    return Plot(body, caption.strip(), partial(_assemble, panels) if panels else None)
 
 
 def drawing(panel: Figure, caption: str, alt: str) -> Plot:
@@ -106,12 +108,11 @@ def data_address(save: Callable[..., object], kind: str, **options: object) -> s
 
 
 def _page_image(figure: Figure) -> str:
-    return data_address(figure.savefig, "png", dpi=180, metadata={"Software": None})
+    with style.context("default"):
+        return data_address(figure.savefig, "png", dpi=180, metadata={"Software": None})
 
 
 def _assemble(panels: Sequence[Panel]) -> Figure:
-    if not panels:
-        raise InputError("This plot has no panels, so it has no figure.")
     width, height = max(panel.size for panel in panels)
     columns = min(len(panels), 2 if width >= WIDTH else 3)
     rows = math.ceil(len(panels) / columns)

@@ -14,9 +14,7 @@ from xaibook.report.figures import Plot, data_address, themed
 from xaibook.report.names import method_title
 from xaibook.report.templating import render
 
-_Strip = tuple[
-    str, list[tuple[str, str, Image.Image]]
-]  # a heading, and each tile's label, alt text and image
+_Strip = tuple[str, list[tuple[str, str, Image.Image]]]  # a heading, and (label, alt text, image) tiles
 _SIDE = 256
 _OUTLINE = (0.0, 0.85, 0.45)
 _PLAIN = "from black (0) to pale yellow"
@@ -58,7 +56,7 @@ def gallery(
         colours = f"{_PLAIN} or, if it is signed, {_SIGNED}" if len(scales) > 1 else min(scales)
         caption += f" Each heatmap has its own scale, {colours}, cut at its 99.5th percentile."
     body = render("gallery.html", strips=strips, address=data_address)
-    return Plot(body, caption.strip(), partial(_figure, strips))
+    return Plot(body, caption.strip(), partial(_figure, strips) if strips else None)
 
 
 def _coloured(values: np.ndarray) -> np.ndarray:
@@ -81,12 +79,10 @@ def _tile(colours: np.ndarray, mask: ArrayLike | None) -> Image.Image:
 def _figure(strips: Sequence[_Strip]) -> Figure:
     columns = max(len(tiles) for _, tiles in strips)
     with themed((1.4 * max(columns, 4), 1.8 * len(strips))) as figure:
-        for (heading, tiles), row in zip(
-            strips, figure.subfigures(len(strips), squeeze=False).flat, strict=True
-        ):
+        rows = figure.subfigures(len(strips), squeeze=False).flat
+        for (heading, tiles), row in zip(strips, rows, strict=True):
             row.suptitle(heading, x=0.01, ha="left", size=9, weight="bold")
             for column, (label, _, image) in enumerate(tiles, 1):
-                row.add_subplot(
-                    1, columns, column, xlabel=label, xticks=[], yticks=[], frame_on=False
-                ).imshow(image)
+                row.add_subplot(1, columns, column, xlabel=label, xticks=[], yticks=[]).imshow(image)
+                row.axes[-1].set_frame_on(False)
     return figure
