@@ -200,7 +200,7 @@ def _draw_dots(dots: pd.DataFrame, axes: Axes) -> None:
     axes.hlines(dots["y"], dots["low"], dots["high"], list(dots["colour"]), linewidth=1.6)
     markers = {marker: marker for marker in dots["marker"]}
     looks = {"hue": "colour", "palette": list(dots["colour"].unique()), "style": "marker", "markers": markers}
-    sns.scatterplot(dots, x="mean", y="y", **looks, s=34, linewidth=0, zorder=3, legend=False, ax=axes)
+    sns.scatterplot(dots, x="mean", y="y", **looks, s=36, linewidth=0, zorder=3, legend=False, ax=axes)
     for dot in dots.dropna(subset="published").itertuples():
         axes.plot(dot.published, dot.y, color=dot.colour, **_HOLLOW)
     for place in range(0, len(rows), 2):
@@ -217,7 +217,7 @@ def _draw_lines(lines: list[pd.DataFrame], axes: Axes, doubling: bool, columns: 
         colour, marker, dashes = line.iloc[0][["colour", "marker", "dashes"]]
         looks = {"color": colour, "marker": marker, "linestyle": dashes, "markevery": 1 + len(line) // 8}
         runs = line["mean"].isna().cumsum()  # or seaborn would draw across a missing estimate
-        sns.lineplot(line, x="x", y="mean", units=runs, estimator=None, **looks, mec=colour, mew=0.5, ax=axes)
+        sns.lineplot(line, x="x", y="mean", units=runs, estimator=None, **looks, mew=0, ax=axes)
         axes.fill_between(line["x"], line["low"], line["high"], color=colour, alpha=0.15, linewidth=0)
         if len(line) == 1:
             axes.vlines(line["x"], line["low"], line["high"], colour)
@@ -238,7 +238,7 @@ def _line_text(line: pd.DataFrame) -> str:
 
 def _keys(frame: pd.DataFrame) -> dict[str, Line2D]:
     keys = {
-        row.title: Line2D([], [], color=row.colour, marker=row.marker, linestyle=row.dashes)
+        row.title: Line2D([], [], color=row.colour, marker=row.marker, linestyle=row.dashes, mew=0)
         for row in frame.drop_duplicates("series").itertuples()
     }
     if frame["published"].notna().any():

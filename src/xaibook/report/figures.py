@@ -27,7 +27,7 @@ _THEME = {
     "axes.titleweight": "bold",
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "lines.markersize": 5,
+    "lines.markersize": 6,
     "legend.frameon": False,
     "legend.fontsize": 8.5,
     "legend.columnspacing": 1,
