@@ -27,6 +27,7 @@ from xaibook.report.ranks import friedman_table, rank_agreement
 from xaibook.report.replicates import by_seed, detectable_gap, seed_estimate, seed_table
 from xaibook.report.rows import correct, over_seeds, select, with_seeds
 from xaibook.report.scores import Scores
+from xaibook.report.statistics import Estimate
 from xaibook.report.tables import (
     published_table,
     ranking_table,
@@ -37,6 +38,7 @@ from xaibook.report.tables import (
 
 __all__ = [
     "Baseline",
+    "Estimate",
     "Scores",
     "agreement_plot",
     "anova_table",

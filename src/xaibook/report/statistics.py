@@ -17,6 +17,11 @@ class Estimate(NamedTuple):
     n: int = 0
     not_ok: int = 0
 
+    @classmethod
+    def exact(cls, value: float, n: int = 1) -> "Estimate":
+        """Make an estimate with no sampling error: `value`, such as a count, found from `n` samples."""
+        return cls(float(value), float(value), float(value), n)
+
     def __str__(self) -> str:
         if not self.n:
             return "not measured"
