@@ -28,18 +28,13 @@ from xaibook.report.replicates import by_seed, detectable_gap, seed_estimate, se
 from xaibook.report.rows import correct, over_seeds, select, with_seeds
 from xaibook.report.scores import Scores
 from xaibook.report.statistics import Estimate
-from xaibook.report.tables import (
-    published_table,
-    ranking_table,
-    score_table,
-    status_table,
-    table,
-)
+from xaibook.report.tables import Table, published_table, ranking_table, score_table, status_table, table
 
 __all__ = [
     "Baseline",
     "Estimate",
     "Scores",
+    "Table",
     "agreement_plot",
     "anova_table",
     "attack_readings",

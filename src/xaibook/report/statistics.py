@@ -23,9 +23,10 @@ class Estimate(NamedTuple):
         return cls(float(value), float(value), float(value), n)
 
     def __str__(self) -> str:
-        if not self.n:
-            return "not measured"
-        return f"{self.brief()} (n = {self.n}{f', {self.not_ok} not scored' if self.not_ok else ''})"
+        return f"{self.brief()} ({self.counts()})" if self.n else "not measured"
+
+    def counts(self) -> str:
+        return f"n = {self.n}, {self.not_ok} not scored" if self.not_ok else f"n = {self.n}"
 
     def __neg__(self) -> "Estimate":
         return self._replace(mean=-self.mean, low=-self.high, high=-self.low)

@@ -1,116 +1,132 @@
-"""Tables for readers: rounded, with titles in place of identifiers, and no index column."""
+"""Tables for readers: rounded, with titles in place of identifiers, as HTML, text, LaTeX or numbers."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from html import escape
+from dataclasses import dataclass
 from itertools import zip_longest
+from numbers import Real
+from typing import ClassVar, NamedTuple
 
 import pandas as pd
+from tabulate import tabulate
 
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.report.display import Shown
-from xaibook.report.names import backbone_title, dataset_title, method_title, without_seed
+from xaibook.report.latex import booktabs
+from xaibook.report.names import backbone_title, backbone_titles, dataset_title, method_title, without_seed
 from xaibook.report.scores import Scores
 from xaibook.report.statistics import Estimate, rounded
+from xaibook.report.templating import render
 
 Published = Mapping[tuple[str, str], float]
 
 
+class TableCell(NamedTuple):
+    """A value for `to_frame`, where an estimate or a mapping fills several columns, and how it prints."""
+
+    value: object
+    text: str
+    aside: str = ""  # these two follow the text, in small print
+    number: str = ""
+    below: str = ""
+
+    @property
+    def is_estimate(self) -> bool:
+        return isinstance(self.value, Estimate) and self.value.n > 0
+
+
+@dataclass(frozen=True, repr=False)
+class Table(Shown):
+    """A table with its caption. A notebook shows it as HTML, and `print` as aligned text."""
+
+    kind: ClassVar[str] = "Table"
+    header: Sequence[str]
+    rows: Sequence[Sequence[TableCell]]
+    columns: Sequence[str] = ()
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the values, unrounded.
+
+        A column of estimates becomes five, whose names end in `mean`, `low`, `high`, `n` and `not_ok`.
+        """
+        frames = []
+        for index, name in enumerate(self.columns or self.header):
+            frame = _expanded([row[index].value for row in self.rows])
+            frames.append(frame.set_axis([f"{name} {part}".strip() for part in frame], axis=1))
+        return pd.concat(frames, axis=1)
+
+    def to_latex(self, label: str = "") -> str:
+        """Return a LaTeX `table` that needs the package booktabs. `label` is its key for references."""
+        rows, caption = self._plain()
+        return booktabs(self.header, rows, caption.removeprefix(self.label), label)
+
+    def __repr__(self) -> str:
+        rows, caption = self._plain()
+        if not rows:
+            return caption
+        return f"{tabulate(rows, self.header, disable_numparse=True, maxcolwidths=50)}\n{caption}".rstrip()
+
+    def _plain(self) -> tuple[list[list[str]], str]:
+        """Return the cells and the caption as text. An n that all the estimates share goes in the caption."""
+        counts = {cell.below for row in self.rows for cell in row if cell.is_estimate}
+        shared = counts.pop() if len(counts) == 1 else ""
+
+        def text(cell: TableCell) -> str:
+            below = f"({cell.below})" if cell.below not in ("", shared) else ""
+            return " ".join(filter(None, [cell.text, cell.aside, cell.number, below]))
+
+        caption = f"{self.caption} For every estimate: {shared}.".strip() if shared else self.caption
+        return [list(map(text, row)) for row in self.rows], caption
+
+
+def _expanded(values: Sequence[object]) -> pd.DataFrame:
+    """Spread a column's values over the parts that they have. A number among estimates is a mean."""
+    parts = [value._asdict() if isinstance(value, Estimate) else value for value in values]
+    has_means = any(isinstance(part, Mapping) and "mean" in part for part in parts)
+    records = [
+        part if isinstance(part, Mapping) else {"mean" if has_means and isinstance(part, Real) else "": part}
+        for part in (math.nan if part is None else part for part in parts)
+    ]
+    return pd.DataFrame(records or {"": []})
+
+
+def table(
+    rows: Iterable[Iterable[object]], header: Sequence[str], caption: str, *, columns: Sequence[str] = ()
+) -> Table:
+    """Make a table of any text, numbers and estimates.
+
+    Args:
+        rows: The cells. Floats show with two decimals, and None or NaN as a dash.
+        header: The columns' titles.
+        caption: What the table shows.
+        columns: The columns' names in `to_frame`, if they differ from the header.
+
+    Returns:
+        The table.
+    """
+    cells = [list(map(_as_cell, row)) for row in rows]
+    titles = list(map(str, header))
+    titles += [""] * (max(map(len, cells), default=0) - len(titles))
+    cells = [row + [TableCell(None, "")] * (len(titles) - len(row)) for row in cells]
+    return Table(str(render("table.html", header=titles, rows=cells)), caption, titles, cells, columns)
+
+
+def _as_cell(value: object) -> TableCell:
+    if isinstance(value, TableCell):
+        return value
+    if isinstance(value, Estimate):
+        return TableCell(value, value.brief(), below=value.counts()) if value.n else TableCell(value, "–")
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return TableCell(None, "–")
+    return TableCell(value, rounded(value) if isinstance(value, float) else str(value))
+
+
+def _method_cell(name: str) -> TableCell:
+    return TableCell(method_title(name), method_title(name), "(control)" if name in CONTROLS else "")
+
+
 def published_value(published: Published, backbone: str, method: str) -> float | None:
     return published.get((backbone, method), published.get(("all", method)))
-
-
-def _html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: str) -> Shown:
-    """`rows` hold HTML; the header and the caption are text."""
-    head = "".join(f'<th scope="col">{escape(str(name))}</th>' for name in header)
-    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
-    return Shown(
-        '<div class="xb-table" style="overflow-x:auto" tabindex="0">'
-        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-        f'</div><p class="xb-caption">{escape(caption)}</p>',
-        caption,
-    )
-
-
-def table(rows: Iterable[Sequence[object]], header: Sequence[str], caption: str) -> Shown:
-    """Any rows of text, numbers and estimates. None and NaN show as a dash."""
-
-    def cell(value: object) -> str:
-        if isinstance(value, Estimate):
-            return _estimate(value)
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            return "–"
-        return escape(rounded(value) if isinstance(value, float) else str(value))
-
-    return _html_table(header, ([cell(value) for value in row] for row in rows), caption)
-
-
-def _estimate(found: Estimate) -> str:
-    if not found.n:
-        return "–"
-    mean, _, interval = found.brief().partition(" ")
-    unscored = f", {found.not_ok} not scored" if found.not_ok else ""
-    return (
-        f'<span class="xb-number"><b>{mean}</b> {interval}</span><br><small>n = {found.n}{unscored}</small>'
-    )
-
-
-def score_table(scores: Scores, published: Published | None = None, caption: str = "") -> Shown:
-    """Methods by backbones: each mean with its interval and counts, and the published value beside it."""
-    header = ["Method"]
-    for backbone in scores.backbones:
-        header += [backbone, "Paper"] if published else [backbone]
-    rows = []
-    for method in scores.methods:
-        row = [_method(method)]
-        for backbone in scores.backbones:
-            found, statuses = scores.mean(backbone, method), scores.cell(backbone, method)["status"]
-            row.append(_estimate(found) if found.n else f"<small>{why_empty(statuses)}</small>")
-            if published:
-                value = published_value(published, backbone, method)
-                row.append("–" if value is None else rounded(value))
-        rows.append(row)
-    key = f"Means with 95% intervals; {scores.entry.better} is better."
-    return _html_table(header, rows, f"{caption} {key}".strip())
-
-
-def published_table(published: Published, backbones: Sequence[str], caption: str = "") -> Shown:
-    """A paper's values for backbones that this run has not scored, each marked as not run."""
-    titles = list(map(backbone_title, backbones))
-    rows = [
-        [_method(method)]
-        + [
-            f"{rounded(published[title, method])}<br><small>not\xa0run</small>"
-            if (title, method) in published
-            else "–"
-            for title in titles
-        ]
-        for method in METHODS
-        if any((title, method) in published for title in titles)
-    ]
-    key = "These are the paper's values, not ours. A dash has none that we know of."
-    return _html_table(["Method", *titles], rows, f"{caption} {key}".strip())
-
-
-def ranking_table(scores: Scores, caption: str = "") -> Shown:
-    """Each backbone's methods, best first, on the samples that all of them have."""
-    header, columns = ["Rank"], []
-    for backbone in scores.backbones:
-        ranking = scores.ranking(backbone)
-        header.append(f"{backbone} (n = {max((found.n for found in ranking.values()), default=0)})")
-        columns.append(
-            [
-                f'{_method(name)} <small class="xb-number">{found.brief()}</small>'
-                for name, found in ranking.items()
-            ]
-        )
-    rows = [[str(rank), *row] for rank, row in enumerate(zip_longest(*columns, fillvalue=""), 1)]
-    key = "Means with 95% intervals, on the samples that all of a backbone's methods share."
-    return _html_table(header, rows, f"{caption} {key}".strip())
-
-
-def _method(name: str) -> str:
-    return escape(method_title(name)) + (" <small>(control)</small>" if name in CONTROLS else "")
 
 
 def why_empty(statuses: pd.Series) -> str:
@@ -118,11 +134,94 @@ def why_empty(statuses: pd.Series) -> str:
     return "not run" if reasons.empty else str(reasons.mode().iloc[0]).replace("_", " ")
 
 
-def status_table(rows: pd.DataFrame) -> Shown:
-    """Why rows of a long table have no value, counted in images."""
-    unscored = rows.assign(backbone=rows["model"].map(without_seed).map(backbone_title)).query(
-        "status != 'ok'"
-    )
+def score_table(scores: Scores, published: Published | None = None, caption: str = "") -> Table:
+    """Tabulate each method's mean on each backbone, with its 95% confidence interval and counts.
+
+    Args:
+        scores: One metric's scores.
+        published: A paper's values, from `published`, to put beside ours.
+        caption: The start of the caption.
+
+    Returns:
+        A table with a row for each method.
+    """
+    header = ["Method"]
+    columns = ["Method"]
+    rows: list[list[object]] = [[_method_cell(method)] for method in scores.methods]
+    for backbone in scores.backbones:
+        header += [backbone, "Paper"] if published else [backbone]
+        columns += [backbone, f"{backbone} paper"] if published else [backbone]
+        for method, row in zip(scores.methods, rows, strict=True):
+            mean = scores.mean(backbone, method)
+            row.append(
+                mean if mean.n else TableCell(mean, "", why_empty(scores.cell(backbone, method)["status"]))
+            )
+            if published:
+                value = published_value(published, backbone, method)
+                row.append(None if value is None else float(value))
+    key = f"Means with 95% intervals; {scores.entry.better} is better."
+    return table(rows, header, f"{caption} {key}".strip(), columns=columns)
+
+
+def published_table(published: Published, backbones: Sequence[str], caption: str = "") -> Table:
+    """Tabulate a paper's values for backbones that this run has not scored, each marked as not run.
+
+    Args:
+        published: The paper's values, from `published`.
+        backbones: Their names or titles.
+        caption: The start of the caption.
+
+    Returns:
+        A table with a row for each method that has a value.
+    """
+    titles = list(map(backbone_title, backbones))
+    cells = {key: TableCell(value, rounded(value), below="not\xa0run") for key, value in published.items()}
+    rows = [
+        [_method_cell(method), *(cells.get((title, method)) for title in titles)]
+        for method in METHODS
+        if any((title, method) in cells for title in titles)
+    ]
+    key = "These are the paper's values, not ours. A dash has none that we know of."
+    return table(rows, ["Method", *titles], f"{caption} {key}".strip())
+
+
+def ranking_table(scores: Scores, caption: str = "") -> Table:
+    """Rank each backbone's methods, on the samples that all of them have.
+
+    Args:
+        scores: One metric's scores.
+        caption: The start of the caption.
+
+    Returns:
+        A table with a row for each rank, best first.
+    """
+
+    def ranked(method: str, mean: Estimate) -> TableCell:
+        value = {"method": method_title(method), **mean._asdict()}
+        return _method_cell(method)._replace(value=value, number=mean.brief())
+
+    header = ["Rank"]
+    cells = []
+    for backbone in scores.backbones:
+        ranking = scores.ranking(backbone)
+        header.append(f"{backbone} (n = {max((mean.n for mean in ranking.values()), default=0)})")
+        cells.append([ranked(method, mean) for method, mean in ranking.items()])
+    rows = [[rank, *row] for rank, row in enumerate(zip_longest(*cells, fillvalue=TableCell(None, "")), 1)]
+    key = "Means with 95% intervals, on the samples that all of a backbone's methods share."
+    return table(rows, header, f"{caption} {key}".strip(), columns=["Rank", *scores.backbones])
+
+
+def status_table(rows: pd.DataFrame) -> Table:
+    """Tabulate why some rows have no value.
+
+    Args:
+        rows: A long table.
+
+    Returns:
+        A table that counts the images for each reason and data set.
+    """
+    models = rows["model"].map(without_seed)
+    unscored = rows.assign(backbone=models.map(backbone_titles(models.unique()))).query("status != 'ok'")
     listed = []
     for (status, detail, dataset), group in unscored.groupby(["status", "detail", "dataset"]):
         parts = []
