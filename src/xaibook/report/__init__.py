@@ -2,17 +2,7 @@
 
 from xaibook.report.charts import drawing, interval_plot, line_plot
 from xaibook.report.claims import Baseline, judge
-from xaibook.report.comparisons import (
-    anova_table,
-    bootstrap,
-    cohens_d,
-    estimate,
-    lead,
-    least,
-    paired_table,
-    pairwise_estimate,
-    rate,
-)
+from xaibook.report.comparisons import bootstrap, cohens_d, estimate, lead, least, pairwise_estimate, rate
 from xaibook.report.concept_pictures import concept_picture, sampling_picture
 from xaibook.report.detectors import attack_readings, detection, detection_curve, detection_gap
 from xaibook.report.explorer import deletion_explorer
@@ -24,10 +14,10 @@ from xaibook.report.names import backbone_title, class_name, dataset_title, meth
 from xaibook.report.published import published, published_cells
 from xaibook.report.rank_diagram import rank_plot
 from xaibook.report.ranks import friedman_table, rank_agreement
-from xaibook.report.replicates import by_seed, detectable_gap, seed_estimate, seed_table
-from xaibook.report.rows import correct, over_seeds, select, with_seeds
+from xaibook.report.rows import by_seed, correct, over_seeds, select, with_seeds
 from xaibook.report.scores import Scores
-from xaibook.report.statistics import Estimate
+from xaibook.report.significance import anova_table, detectable_gap, paired_table, seed_table
+from xaibook.report.statistics import Estimate, seed_estimate
 from xaibook.report.tables import Table, published_table, ranking_table, score_table, status_table, table
 
 __all__ = [

@@ -18,20 +18,30 @@ COLUMNS = [
     *["source", "fidelity", "baseline", "outcome", "headline", "quantity", "reading", "basis", "parts"],
 ]
 NUMBERS = ["published", "measured", "low", "high"]
-_OPTIONAL = {
-    "least": math.nan,
-    "form": "",
-    "counted": "samples",
-    "source": "paper",
-    "headline": "",
-    "touched_by": "*",
-    "note": "",
-}
 _CHOICES = {"source": SOURCES, "form": ["exact", "count", "identity"], "headline": ["yes"]}
 
 
+class Claim(NamedTuple):
+    """A row of data/published/<chapter>_claims.csv. A column with a default may be left out."""
+
+    id: str
+    claim: str
+    quantity: str
+    published: float
+    test: str
+    reference: float
+    margin: float
+    least: float = math.nan
+    form: str = ""
+    counted: str = "samples"
+    source: str = "paper"
+    headline: str = ""
+    touched_by: str = "*"
+    note: str = ""
+
+
 class Baseline(NamedTuple):
-    """A published figure for a rival or a control, and ours. They match within `margin`."""
+    """The `published` figure for the rival or control `name`, and ours, `found`: a match within `margin`."""
 
     name: str
     published: float
@@ -57,25 +67,27 @@ class Departure(NamedTuple):
 class Evidence:
     """See `Chapter.claim`."""
 
-    found: Estimate | Mapping[str, Estimate] | str
+    measured: Estimate | Mapping[str, Estimate] | str
     beside: Mapping[str, Estimate] = field(default_factory=dict)
     baseline: Baseline | None = None
     seeds: int = 0
 
 
-def read_claims(chapter: str) -> dict[str, Any]:
-    """By id, the rows of data/published/<chapter>_claims.csv."""
-    claims = read_published(f"{chapter}_claims")
-    claims = claims.reindex(columns=list(dict.fromkeys([*claims, *_OPTIONAL])))
-    claims = claims.astype(dict.fromkeys(_OPTIONAL, object))
-    for column, default in _OPTIONAL.items():
-        claims[column] = claims[column].where(claims[column].notna(), default)
+def read_claims(chapter: str) -> dict[str, Claim]:
+    """Read and check data/published/<chapter>_claims.csv, by id."""
+    rows = read_published(f"{chapter}_claims")
+    defaults = Claim._field_defaults
+    if absent := [column for column in Claim._fields if column not in {*rows, *defaults}]:
+        raise InputError(f"{chapter}_claims.csv lacks the columns {', '.join(absent)}.")
+    rows = rows.reindex(columns=Claim._fields).astype(object)
+    for column, default in defaults.items():
+        rows[column] = rows[column].where(rows[column].notna(), default)
     for column, choices in _CHOICES.items():
-        if strange := set(map(str, claims[column])) - {_OPTIONAL[column], *choices}:
+        if strange := set(map(str, rows[column])) - {defaults[column], *choices}:
             raise unknown(f"{column} in {chapter}_claims.csv", min(strange), choices)
-    if len(repeated := claims.loc[claims["id"].duplicated(), "id"]):
+    if len(repeated := rows.loc[rows["id"].duplicated(), "id"]):
         raise InputError(f"{chapter}_claims.csv has claim {repeated.iloc[0]} twice. Give each its own id.")
-    return {claim.id: claim for claim in claims.itertuples()}
+    return {row.id: Claim(*row) for row in rows.itertuples(index=False)}
 
 
 def judge(
@@ -111,8 +123,8 @@ def require_all(chapter: str, claims: Iterable[str], judged: Iterable[str]) -> N
         raise InputError(f"Give evidence for each claim of {chapter} and no other: see {sorted(mismatch)}.")
 
 
-def touching(claim: Any, departures: Mapping[str, Departure]) -> list[Departure]:
-    """Those of a run's departures that a claim's `touched_by` names."""
+def touching(claim: Claim, departures: Mapping[str, Departure]) -> list[Departure]:
+    """List those of a run's departures that a claim's `touched_by` names."""
     names = list(departures) if claim.touched_by == "*" else claim.touched_by.split()
     if undeclared := set(names) - {*departures, "none"}:
         raise unknown(f"departure of claim {claim.id}", min(undeclared), departures)
@@ -120,14 +132,13 @@ def touching(claim: Any, departures: Mapping[str, Departure]) -> list[Departure]
 
 
 def ledger_row(
-    chapter: str, claim: Any, evidence: Evidence, departures: Sequence[Departure]
+    chapter: str, claim: Claim, evidence: Evidence, departures: Sequence[Departure]
 ) -> dict[str, Any]:
     criterion = Criterion(claim.test, claim.reference, claim.margin, claim.published, claim.least)
-    fidelity = (
-        "analogue" if any(each.analogue for each in departures) else "smaller" if departures else "same"
-    )
+    analogue = any(departure.analogue for departure in departures)
+    fidelity = "analogue" if analogue else "smaller" if departures else "same"
     matched = evidence.baseline is not None and evidence.baseline.matches()
-    parts = dict(evidence.found) if isinstance(evidence.found, Mapping) else {}
+    parts = dict(evidence.measured) if isinstance(evidence.measured, Mapping) else {}
     row = {
         "paper": paper_of(chapter),
         "id": claim.id,
@@ -141,75 +152,73 @@ def ledger_row(
         "quantity": claim.quantity,
         "reading": "",
         "basis": "",
-        "parts": [_part(name, each, claim.form, criterion, True) for name, each in parts.items() if each.n]
-        + [_part(name, each, "", criterion, False) for name, each in evidence.beside.items() if each.n],
+        "parts": [_part(name, part, claim.form, criterion, True) for name, part in parts.items() if part.n]
+        + [_part(name, part, "", criterion, False) for name, part in evidence.beside.items() if part.n],
     }
-    if isinstance(evidence.found, str):
-        reason = f"{claim.note} {evidence.found}".strip()  # a command comes last
+    if isinstance(evidence.measured, str):
+        reason = f"{claim.note} {evidence.measured}".strip()  # a command comes last
         return row | {"baseline": "", "outcome": "not run", "verdict": "not run", "reason": reason}
-    if isinstance(evidence.found, Estimate):
-        name, found = "", evidence.found
-    elif parts and all(each.n for each in parts.values()):
-        found = parts[name := criterion.weakest(parts)]
-    else:
-        name, found = "", Estimate()
-    outcome = criterion.outcome(found)
+    weakest = criterion.weakest(parts) if parts and all(part.n for part in parts.values()) else None
+    measured = evidence.measured if isinstance(evidence.measured, Estimate) else Estimate()
+    if weakest is not None:
+        measured = parts[weakest]
+    outcome = criterion.outcome(measured)
     sentences = [
-        _why(criterion, found, outcome),
-        _shortfall(criterion, found, evidence.seeds, claim.counted) if outcome == "underpowered" else "",
+        _why(criterion, measured, outcome),
+        _shortfall(criterion, measured, evidence.seeds, claim.counted) if outcome == "underpowered" else "",
         "" if matched or evidence.baseline is None else f"A baseline is missed. {evidence.baseline}.",
         claim.note,
-        f"Departures: {'; '.join(each.text for each in departures)}." if departures else "",
+        f"Departures: {'; '.join(text for text, _ in departures)}." if departures else "",
     ]
-    basis = "exact" if claim.form in ("exact", "count") else f"{found.n:,} {claim.counted}"
-    basis += f", {evidence.seeds} seeds" * (evidence.seeds > 1)
+    basis = "exact" if claim.form in ("exact", "count") else f"{measured.n:,} {claim.counted}"
+    basis += f", {evidence.seeds} seeds" if evidence.seeds > 1 else ""
     return row | {
-        "measured": found.mean,
-        "low": found.low,
-        "high": found.high,
-        "n": found.n,
-        "reading": _reading(found, claim.form, criterion.bounds(found)),
-        "basis": f"{name}; {basis}" if name and len(row["parts"]) > 1 else basis,
+        "measured": measured.mean,
+        "low": measured.low,
+        "high": measured.high,
+        "n": measured.n,
+        "reading": _reading(measured, claim.form, criterion.bounds(measured)),
+        "basis": f"{weakest}; {basis}" if weakest and len(row["parts"]) > 1 else basis,
         "outcome": outcome,
         "verdict": verdict(outcome, claim.source, fidelity, anchored=matched or claim.form != ""),
         "reason": " ".join(filter(None, sentences)),
     }
 
 
-def _part(name: str, found: Estimate, form: str, criterion: Criterion, decides: bool) -> dict[str, Any]:
-    numbers = dict(zip(NUMBERS[1:], found, strict=False))
+def _part(name: str, measured: Estimate, form: str, criterion: Criterion, decides: bool) -> dict[str, Any]:
+    numbers = dict(zip(NUMBERS[1:], measured, strict=False))
     return {
         "name": name,
         **{key: None if math.isnan(value) else round(float(value), 6) for key, value in numbers.items()},
-        "n": int(found.n),
-        "reading": _reading(found, form, criterion.bounds(found) if decides else [0]),
+        "n": int(measured.n),
+        "reading": _reading(measured, form, criterion.bounds(measured) if decides else [0]),
         "decides": decides,
     }
 
 
-def _reading(found: Estimate, form: str, bounds: Sequence[float]) -> str:
-    """The number as a reader sees it: a count as a count, and otherwise enough digits to show its side."""
-    if not found.n:
+def _reading(measured: Estimate, form: str, bounds: Sequence[float]) -> str:
+    """Format a count as a count, and any other number with enough digits to show its side of `bounds`."""
+    if not measured.n:
         return ""
     if form == "count":
-        return f"{round(found.mean):,} of {found.n:,}"
-    mean, space, interval = found.brief(decimals_for(found, bounds)).partition(" ")
+        return f"{round(measured.mean):,} of {measured.n:,}"
+    mean, space, interval = measured.brief(decimals_for(measured, bounds)).partition(" ")
     if form == "identity":
-        mean = f"{round(found.mean * found.n):,} of {found.n:,}"
-    return mean if math.isclose(found.low, found.high) else mean + space + interval
+        mean = f"{round(measured.mean * measured.n):,} of {measured.n:,}"
+    return mean if math.isclose(measured.low, measured.high) else mean + space + interval
 
 
-def _why(criterion: Criterion, found: Estimate, outcome: str) -> str:
+def _why(criterion: Criterion, measured: Estimate, outcome: str) -> str:
     low, high = map(as_published, criterion.allowed)
     reference = as_published(criterion.reference)
-    it = "The value" if found.low == found.high else "The interval"
-    if math.isnan(found.low):
+    subject = "The value" if measured.low == measured.high else "The interval"
+    if math.isnan(measured.low):
         return "There are too few samples for an interval."
     if criterion.test == "value":
-        if found.low <= criterion.reference <= found.high:
-            return f"{it} holds the published {reference}."
+        if measured.low <= criterion.reference <= measured.high:
+            return f"{subject} holds the published {reference}."
         within = "but lies" if outcome == "agrees" else "and is not wholly"
-        return f"{it} misses the published {reference}, {within} within the margin, {low} to {high}."
+        return f"{subject} misses the published {reference}, {within} within the margin, {low} to {high}."
     side = "above" if criterion.sign > 0 else "below"
     wanted = f"between {low} and {high}" if criterion.test == "equivalent" else f"{side} {reference}"
     effect = as_published(criterion.reference + criterion.sign * criterion.effect)
@@ -223,30 +232,28 @@ def _why(criterion: Criterion, found: Estimate, outcome: str) -> str:
         "opposite": "and none of it does",
         "underpowered": "and only part of it does",
     }
-    return f"{it} must lie {wanted}, {ending[outcome]}."
+    return f"{subject} must lie {wanted}, {ending[outcome]}."
 
 
-def _shortfall(criterion: Criterion, found: Estimate, seeds: int, counted: str) -> str:
-    count, noun = (seeds, "seeds") if seeds > 1 else (found.n, counted)
-    if count < 2 or math.isnan(found.low):
+def _shortfall(criterion: Criterion, measured: Estimate, seeds: int, counted: str) -> str:
+    count = seeds if seeds > 1 else measured.n
+    noun = "seeds" if seeds > 1 else counted
+    if count < 2 or math.isnan(measured.low):
         return f"Rerun with at least ten {noun}, to estimate how many would decide it."
-    effect = criterion.planned_effect(found)
-    draws = needed(found, count, effect)
+    effect = criterion.planned_effect(measured)
+    draws = needed(measured, count, effect)
     # More seeds leave the images' share of the variance as it is.
-    amount = (
-        f"{'At least' if seeds > 1 else 'About'} {float(f'{draws:.2g}'):,.0f}"
-        if draws
-        else f"More than {MOST_PLANNED:,}"
-    )
+    about = "At least" if seeds > 1 else "About"
+    amount = f"{about} {float(f'{draws:.2g}'):,.0f}" if draws else f"More than {MOST_PLANNED:,}"
     return f"{amount} {noun}, in place of {count:,}, would give 80% power for an effect of {effect:.2g}."
 
 
 def as_ledger(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
-    """Rows as a table. Those recorded without the later columns have nulls there."""
+    """Make a ledger of rows. Those recorded without the later columns have nulls there."""
     return pd.DataFrame(list(rows), columns=COLUMNS).astype(dict.fromkeys(NUMBERS, float))
 
 
 def as_records(ledger: pd.DataFrame) -> list[dict[str, Any]]:
-    """The ledger as JSON holds it: null for a missing number."""
+    """Return the rows as JSON holds them: null for a missing number."""
     ledger = ledger[COLUMNS]
     return ledger.round(6).astype(object).where(ledger.notna(), None).to_dict("records")

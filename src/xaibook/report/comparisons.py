@@ -1,68 +1,64 @@
-"""Intervals, effect sizes and tests for values that are paired by sample."""
+"""Estimate means, rates, differences and effect sizes from values by sample."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import stats
 
-from xaibook.report.display import Shown
 from xaibook.report.rows import images_by_seeds
 from xaibook.report.statistics import (
     Estimate,
     extreme,
     mean_interval,
-    rate_interval,
-    seed_interval,
-    seed_moments,
-    widened,
+    resample,
+    satterthwaite,
+    seed_estimate,
+    t_interval,
 )
-from xaibook.report.tables import table
-
-RESAMPLES = 2000
-LEAST_RESAMPLED = 10  # fewer samples get no bootstrap interval
 
 
-def resamples(count: int) -> np.ndarray:
-    """A bootstrap's draws of `count` samples, one in each row. They are the same in every run."""
-    return np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+def estimate(values: ArrayLike, classes: ArrayLike | None = None, level: float = 0.95) -> Estimate:
+    """Average values, with Student's confidence interval.
 
+    Args:
+        values: One for each sample. Those from `with_seeds` get an interval that counts the training seeds.
+        classes: Each sample's class, to average the classes' means. For hits, that is balanced accuracy.
+        level: The confidence level.
 
-def estimate(values: Any, classes: Any = None, level: float = 0.95) -> Estimate:
-    """The mean of `values` with Student's interval. With `classes`, the mean of the classes' means.
-
-    That is balanced accuracy if the values are hits. Its interval has Satterthwaite's degrees of freedom.
-    Values from `with_seeds` get an interval that counts the training seeds as well as the images.
+    Returns:
+        The mean. NaNs count as `not_ok`.
     """
     if (cells := images_by_seeds(values)) is not None:
-        return _over_images_and_seeds(cells, None if classes is None else images_by_seeds(classes), level)
+        labels = images_by_seeds(classes)
+        return seed_estimate(cells, level) if labels is None else _balanced_over_seeds(cells, labels, level)
     values = np.asarray(values, dtype=float)
     plain = mean_interval(values, level)
     if classes is None or not plain.n:
         return plain
     groups = pd.Series(values).groupby(np.asarray(classes)).agg(["mean", "var", "count"]).query("count > 0")
-    mean, parts = float(groups["mean"].mean()), groups["var"] / groups["count"] / len(groups) ** 2
-    if parts.isna().any() or not parts.sum():  # no spread to go by, as when one class is always predicted
-        return Estimate(mean, n=plain.n, not_ok=plain.not_ok)
-    freedom = parts.sum() ** 2 / (parts**2 / (groups["count"] - 1)).sum()
-    reach = float(stats.t.ppf((1 + level) / 2, freedom) * math.sqrt(parts.sum()))
-    return plain._replace(mean=mean, low=mean - reach, high=mean + reach)
+    balanced = Estimate(float(groups["mean"].mean()), n=plain.n, not_ok=plain.not_ok)
+    variances = groups["var"] / groups["count"] / len(groups) ** 2
+    if variances.isna().any() or not variances.sum():  # no spread, as when one class is always predicted
+        return balanced
+    return t_interval(
+        balanced, math.sqrt(variances.sum()), satterthwaite(variances, groups["count"] - 1), level
+    )
 
 
-def _over_images_and_seeds(cells: pd.DataFrame, classes: Any, level: float) -> Estimate:
-    if classes is None:
-        return seed_interval(cells, level)
+def _balanced_over_seeds(cells: pd.DataFrame, classes: pd.DataFrame, level: float) -> Estimate:
     labels = classes.iloc[:, 0].reindex(cells.index)
-    found, means = estimate(cells.mean(axis=1), labels, level), cells.mean(axis=1).groupby(labels)
+    balanced = estimate(cells.mean(axis=1), labels, level)
+    by_class = cells.mean(axis=1).groupby(labels)
     # Each image's weighted distance from its class's mean: the classes' sizes are fixed, and no draw.
-    weights = len(cells) / means.ngroups / means.transform("size")
-    linear = cells.sub(means.transform("mean"), axis=0).mul(weights, axis=0) + found.mean
-    return widened(found, seed_interval(linear, level))
+    weights = len(cells) / by_class.ngroups / by_class.transform("size")
+    linear = cells.sub(by_class.transform("mean"), axis=0).mul(weights, axis=0) + balanced.mean
+    return balanced.covering(seed_estimate(linear, level))
 
 
-def pairwise_estimate(pairs: Mapping[tuple[Any, Any], float]) -> Estimate:
+def pairwise_estimate(pairs: Mapping[tuple[Hashable, Hashable], float]) -> Estimate:
     """Average a measure of agreement between trained models, with an interval in which each counts once.
 
     Args:
@@ -72,131 +68,133 @@ def pairwise_estimate(pairs: Mapping[tuple[Any, Any], float]) -> Estimate:
         The mean, with a jackknife's interval over the models. Fewer than three get none.
     """
     models = {name for pair in pairs for name in pair}
-    if not pairs:
-        return Estimate()
-    found = Estimate(float(np.mean(list(pairs.values()))), n=len(models))
-    if found.n < 3:
-        return found
+    mean = Estimate(float(np.mean(list(pairs.values()))), n=len(models)) if pairs else Estimate()
+    if mean.n < 3:
+        return mean
     without = [np.mean([value for pair, value in pairs.items() if name not in pair]) for name in models]
-    return with_variances(found, 0, (found.n - 1) * float(np.var(without)), found.n - 1)
+    return t_interval(mean, math.sqrt((mean.n - 1) * np.var(without)), mean.n - 1)
 
 
-def rate(hits: Any) -> Estimate:
-    """The share of true values, with Wilson's interval."""
-    return rate_interval(np.asarray(hits, dtype=float))
+def rate(hits: ArrayLike, level: float = 0.95) -> Estimate:
+    """Estimate a proportion, with Wilson's interval, which keeps its width when every sample is a hit.
+
+    Args:
+        hits: True or false for each sample. A fraction is a shared hit, and makes the interval cautious.
+        level: The confidence level.
+
+    Returns:
+        The share of hits.
+    """
+    from statsmodels.stats.proportion import proportion_confint
+
+    plain = mean_interval(np.asarray(hits, dtype=float))
+    if not plain.n:
+        return plain
+    low, high = proportion_confint(plain.mean * plain.n, plain.n, 1 - level, "wilson")
+    return plain._replace(low=low, high=high).clipped((0, 1)).covering(Estimate.exact(plain.mean))
 
 
-def bootstrap(values: Any, statistic: Callable[[np.ndarray], Any]) -> Estimate:
-    """Any `statistic` along the last axis, with a percentile interval. Fewer than ten values get none."""
+def rate_gap_interval(gaps: np.ndarray, level: float = 0.95) -> Estimate:
+    """Average paired differences of hits, with Bonett and Price's (2012) interval.
+
+    It adds one win and one loss, or two methods that agree on a few images would get an interval of no width.
+    """
+    plain = mean_interval(gaps)
+    if not plain.n:
+        return plain
+    padded = np.append(gaps[~np.isnan(gaps)], [1, -1])
+    centred = t_interval(plain._replace(mean=padded.mean()), stats.sem(padded, ddof=0), math.inf, level)
+    return centred._replace(mean=plain.mean).clipped((-1, 1))
+
+
+def median_interval(values: np.ndarray) -> Estimate:
+    """Take the median, with the sign test's 95% interval. Fewer than six values get none."""
+    kept = values[~np.isnan(values)]
+    if not len(kept):
+        return Estimate(not_ok=len(values))
+    low, high = stats.quantile_test(kept).confidence_interval()
+    return Estimate(float(np.median(kept)), float(low), float(high), len(kept), len(values) - len(kept))
+
+
+def bootstrap(values: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) -> Estimate:
+    """Compute any statistic, with a percentile bootstrap's 95% confidence interval.
+
+    Args:
+        values: One for each sample.
+        statistic: Reduces the last axis of an array of values.
+
+    Returns:
+        The statistic. Fewer than ten values get no interval.
+    """
     given = np.asarray(values, dtype=float)
-    kept = given[~np.isnan(given)]
-    found = Estimate(n=len(kept), not_ok=len(given) - len(kept))
-    if len(kept) >= LEAST_RESAMPLED:
-        low, high = np.quantile(statistic(kept[resamples(len(kept))]), [0.025, 0.975])
-        found = found._replace(low=float(low), high=float(high))
-    return found._replace(mean=float(statistic(kept))) if len(kept) else found
+    complete = ~np.isnan(given)
+    return resample(lambda draws: statistic(given[complete][draws]), complete)[0]
 
 
-def least(gaps: Iterable[Any]) -> Estimate:
-    """The smallest of several means, with a Bonferroni-corrected interval.
+def least(gaps: Iterable[ArrayLike | tuple[ArrayLike, ArrayLike]]) -> Estimate:
+    """Find the smallest of several means, such as those of paired differences.
 
-    Each gap is an array of values, or a pair (values, classes) as `estimate` takes them.
+    Args:
+        gaps: Arrays of values, or pairs (values, classes) as `estimate` takes them.
+
+    Returns:
+        The smallest mean, with a Bonferroni-corrected interval.
     """
-    given = [each if isinstance(each, tuple) else (each, None) for each in gaps]
-    found = [estimate(values, classes, 1 - 0.05 / len(given)) for values, classes in given]
-    return extreme(found, np.min)
+    pairs = [gap if isinstance(gap, tuple) else (gap, None) for gap in gaps]
+    return extreme([estimate(values, classes, 1 - 0.05 / len(pairs)) for values, classes in pairs], np.min)
 
 
-def lead(pairs: Iterable[tuple[Any, Any]]) -> Estimate:
-    """The smallest of several differences between the means of two unpaired samples.
+def lead(pairs: Iterable[tuple[ArrayLike, ArrayLike]]) -> Estimate:
+    """Find the smallest of several differences between the means of two unpaired samples.
 
-    Its interval is Welch's, with Bonferroni's correction, and its n counts both samples.
+    Args:
+        pairs: Two arrays of values each. The difference is the first minus the second.
+
+    Returns:
+        The smallest difference, with Welch's interval and Bonferroni's correction. Its n counts both samples.
     """
-    given, found = list(pairs), []
+    from statsmodels.stats.weightstats import CompareMeans
+
+    given = [[pd.Series(values, dtype=float) for values in pair] for pair in pairs]
+    gaps = []
     for pair in given:
-        first, second = (pd.Series(each, dtype=float).dropna() for each in pair)
+        first, second = (values.dropna() for values in pair)
         count = len(first) + len(second)
         gap = Estimate(first.mean() - second.mean(), n=count, not_ok=sum(map(len, pair)) - count)
         if min(len(first), len(second)) > 1 and first.var() + second.var():
-            test = stats.ttest_ind(first, second, equal_var=False)
-            low, high = test.confidence_interval(1 - 0.05 / len(given))
+            low, high = CompareMeans.from_data(first, second).tconfint_diff(
+                0.05 / len(given), usevar="unequal"
+            )
             gap = gap._replace(low=float(low), high=float(high))
-        found.append(gap if len(first) and len(second) else Estimate())
-    return extreme(found, np.min)
+        gaps.append(gap if len(first) and len(second) else Estimate())
+    return extreme(gaps, np.min)
 
 
-def cohens_d(first: Any, second: Any, level: float = 0.95) -> Estimate:
-    r""":math:`(\bar a - \bar b) / \sqrt{(s_a^2 + s_b^2) / 2}`, with a percentile bootstrap's interval.
+def cohens_d(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Estimate:
+    r"""Compute Cohen's d, :math:`(\bar a - \bar b) / \sqrt{(s_a^2 + s_b^2) / 2}`.
 
-    Both have one row for each sample, and may have a column for each seed. Rows are resampled whole, and in
-    pairs. Several seeds add the spread of their own d. Fewer than ten rows get no interval.
+    Args:
+        first: The values a, with a row for each sample and, optionally, a column for each seed.
+        second: The values b, for the same samples.
+        level: The confidence level.
+
+    Returns:
+        d, with an interval from a bootstrap of paired rows. Several seeds add the spread of their own d.
+        Fewer than ten rows get no interval.
     """
-    pairs = np.stack([np.asarray(each, dtype=float).reshape(len(each), -1) for each in (first, second)])
-    whole = ~np.isnan(pairs).any((0, 2))
-    pairs, count = pairs[:, whole], int(whole.sum())
-    if count < 2:
-        return Estimate(not_ok=len(whole))
+    pairs = np.stack([pd.DataFrame(np.asarray(values, dtype=float)) for values in (first, second)])
+    complete = ~np.isnan(pairs).any((0, 2))
+    if complete.sum() < 2:
+        return Estimate(not_ok=len(complete))
+    pairs = pairs[:, complete]
+    seeds = pairs.shape[2]
 
-    def effect(rows: np.ndarray) -> np.ndarray:
-        both = pairs[:, rows].reshape(2, len(rows), -1)
+    def effect(both: np.ndarray) -> np.ndarray:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return (both[0].mean(1) - both[1].mean(1)) / np.sqrt(both.var(2, ddof=1).mean(0))
+            return (both[0].mean(-1) - both[1].mean(-1)) / np.sqrt(both.var(-1, ddof=1).mean(0))
 
-    found = Estimate(float(effect(np.arange(count)[None])[0]), n=count, not_ok=len(whole) - count)
-    if count < LEAST_RESAMPLED:
-        return found
-    resampled = effect(resamples(count))
-    if (seeds := pairs.shape[2]) > 1:
-        by_seed = (pairs[0] - pairs[1]).mean(0) / np.sqrt(pairs.var(1, ddof=1).mean(0))
-        return with_variances(found, resampled.var(), by_seed.var(ddof=1) / seeds, seeds - 1, level)
-    low, high = np.quantile(resampled, [(1 - level) / 2, (1 + level) / 2])
-    return found._replace(low=float(low), high=float(high))
+    def pooled(draws: np.ndarray) -> np.ndarray:
+        return effect(pairs[:, draws].reshape(2, *draws.shape[:-1], -1))
 
-
-def with_variances(
-    found: Estimate, of_images: float, of_seeds: float, freedom: int, level: float = 0.95
-) -> Estimate:
-    """Student's interval from two variances, of which the seeds' has few degrees of `freedom`."""
-    total = of_images + of_seeds
-    pooled = freedom * (total / of_seeds) ** 2 if of_seeds else math.inf
-    reach = float(stats.t.ppf((1 + level) / 2, pooled) * math.sqrt(total))
-    return found._replace(low=found.mean - reach, high=found.mean + reach)
-
-
-def paired_table(gaps: Mapping[str, Any], caption: str = "") -> Shown:
-    """A two-sided t test of each set of paired differences, with Bonferroni's correction for their number."""
-    rows = []
-    for name, values in gaps.items():
-        cells = images_by_seeds(values)
-        mean, error, freedom, _ = seed_moments(np.asarray(values)[:, None] if cells is None else cells)
-        t = mean / error if error else math.nan
-        p = float(np.minimum(2 * stats.t.sf(abs(t), freedom) * len(gaps), 1))
-        rows.append([name, estimate(values, level=1 - 0.05 / len(gaps)), t, p_text(p)])
-    key = f"Paired t tests. The 95% intervals and p are Bonferroni-corrected for {len(gaps)} comparisons."
-    return table(rows, ["Comparison", "Difference", "t", "p"], f"{caption} {key}".strip())
-
-
-def anova_table(
-    cells: Mapping[tuple[str, str], pd.Series], factors: tuple[str, str], caption: str = ""
-) -> Shown:
-    """A two-way analysis of variance with repeated measures, of each pair of levels' values by sample.
-
-    Its p uses the lower-bound correction, which needs no assumption of sphericity.
-    """
-    from statsmodels.stats.anova import AnovaRM  # takes a second to import
-
-    wide = pd.DataFrame(dict(cells)).dropna().reset_index(drop=True)
-    long = wide.rename_axis(index="sample", columns=["a", "b"]).unstack().rename("value").reset_index()
-    fitted = AnovaRM(long, "value", "sample", ["a", "b"]).fit().anova_table
-    rows = []
-    for name, (ratio, above, below, _) in zip(
-        [*factors, " × ".join(factors)], fitted.to_numpy(), strict=True
-    ):
-        share, p = ratio * above / (ratio * above + below), stats.f.sf(ratio, 1, len(wide) - 1)
-        rows.append([name, f"{ratio:.1f}", f"{above:.0f} and {below:.0f}", p_text(p), float(share)])
-    key = f"Repeated measures on {len(wide)} samples; p has the lower-bound correction for sphericity."
-    return table(rows, ["Effect", "F", "Degrees of freedom", "p", "Partial η²"], f"{caption} {key}".strip())
-
-
-def p_text(value: float) -> str:
-    return "–" if math.isnan(value) else "<\xa00.001" if value < 0.001 else f"{value:.3f}"
+    between = (effect(pairs.swapaxes(1, 2)).var(ddof=1) / seeds, seeds - 1) if seeds > 1 else None
+    return resample(pooled, complete, level, between=between)[0]

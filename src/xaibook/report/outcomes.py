@@ -14,8 +14,9 @@ VERDICTS = ["reproduced", "supported", "contradicted", "inconclusive", "not run"
 SOURCES = ["paper", "summary", "ours"]
 NOT_CARRIED = "did not carry over"
 TESTS = ["above", "below", "at least", "at most", "equivalent", "value"]
-OTHER_SIZE = 2  # an effect is of another size if its whole interval is this factor from the published one
+OTHER_SIZE = 2  # an effect is of another size if all of its interval is this factor from the published one
 MOST_PLANNED = 100_000
+POWER = 0.8
 
 
 @dataclass(frozen=True)
@@ -60,28 +61,28 @@ class Criterion:
         """The effect that a null result has to exclude."""
         return self.least if math.isnan(self.published_effect) else self.published_effect
 
-    def bounds(self, found: Estimate) -> list[float]:
-        """The numbers whose side of this interval decides the outcome."""
+    def bounds(self, measured: Estimate) -> list[float]:
+        """List the numbers whose side of this interval decides the outcome."""
         if self.test == "value":
-            holds = found.low <= self.reference <= found.high
+            holds = measured.low <= self.reference <= measured.high
             return [self.reference] if holds else [self.reference, *self.allowed]
-        excluded = [self.reference + self.sign * self.effect] if self.side(found) == 0 else []
-        return [each for each in [*self.allowed, *excluded] if math.isfinite(each)]
+        excluded = [self.reference + self.sign * self.effect] if self.side(measured) == 0 else []
+        return [bound for bound in [*self.allowed, *excluded] if math.isfinite(bound)]
 
-    def side(self, found: Estimate) -> int:
-        """1 if the whole interval is in the allowed range, -1 if none of it is, and otherwise 0."""
+    def side(self, measured: Estimate) -> int:
+        """Return 1 if all of the interval is in the allowed range, -1 if none of it is, and otherwise 0."""
         low, high = self.allowed
-        if low < found.low and found.high < high:
+        if low < measured.low and measured.high < high:
             return 1
-        return -1 if found.high < low or found.low > high else 0
+        return -1 if measured.high < low or measured.low > high else 0
 
-    def outcome(self, found: Estimate) -> str:
-        if math.isnan(found.low):
+    def outcome(self, measured: Estimate) -> str:
+        if math.isnan(measured.low):
             return "underpowered"
-        side = self.side(found)
+        side = self.side(measured)
         if self.test == "value":
-            return "agrees" if side > 0 or found.low <= self.reference <= found.high else "other size"
-        near, far = sorted(self.sign * (end - self.reference) for end in (found.low, found.high))
+            return "agrees" if side > 0 or measured.low <= self.reference <= measured.high else "other size"
+        near, far = sorted(self.sign * (end - self.reference) for end in (measured.low, measured.high))
         if side > 0:
             effect = self.published_effect
             return "other size" if far < effect / OTHER_SIZE or near > effect * OTHER_SIZE else "agrees"
@@ -90,33 +91,33 @@ class Criterion:
         return "no effect" if self.test in ("above", "below") and far < self.effect else "underpowered"
 
     def weakest(self, parts: Mapping[str, Estimate]) -> str:
-        """Of parts that must all hold, the one that decides."""
+        """Name the part that decides, of several that must all hold."""
         low, high = self.allowed
 
         def room(name: str) -> tuple[int, float]:
-            found = parts[name]
-            return self.side(found), min(found.mean - low, high - found.mean)
+            measured = parts[name]
+            return self.side(measured), min(measured.mean - low, high - measured.mean)
 
         return min(parts, key=room)
 
-    def planned_effect(self, found: Estimate) -> float:
-        """The effect to plan a larger run for: the claim's own, or else the one that was seen."""
-        seen = min(abs(found.mean - end) for end in self.allowed)
+    def planned_effect(self, measured: Estimate) -> float:
+        """Return the effect to plan a larger run for: the claim's own, or else the one that was seen."""
+        seen = min(abs(measured.mean - end) for end in self.allowed)
         return seen if math.isnan(self.effect) else self.effect
 
 
-def needed(found: Estimate, count: int, effect: float) -> int | None:
-    """How many draws give a two-sided t test 80% power at `effect`, if `count` of them gave this interval.
+def needed(measured: Estimate, count: int, effect: float) -> int | None:
+    """Plan the sample size for 80% power of a two-sided t test at `effect`, from a pilot of `count`.
 
-    None if the interval gives no spread to go by, or if it takes more than `MOST_PLANNED`.
+    Sizes are tried in steps of 5%. Return None if the pilot has no spread, or `MOST_PLANNED` are too few.
     """
-    from statsmodels.stats.power import TTestPower  # takes a second to import
+    from statsmodels.stats.power import TTestPower
 
-    if count < 2 or not found.high > found.low:
+    if count < 2 or not measured.high > measured.low:
         return None
-    spread = (found.high - found.low) / 2 / stats.t.ppf(0.975, count - 1) * math.sqrt(count)
+    spread = (measured.high - measured.low) / 2 / stats.t.ppf(0.975, count - 1) * math.sqrt(count)
     draws = count + 1
-    while TTestPower().power(effect / spread, draws, 0.05) < 0.8:
+    while TTestPower().power(effect / spread, draws, 0.05) < POWER:
         draws = max(draws + 1, round(draws * 1.05))
         if draws > MOST_PLANNED:
             return None
@@ -124,7 +125,7 @@ def needed(found: Estimate, count: int, effect: float) -> int | None:
 
 
 def verdict(outcome: str, source: str, fidelity: str, *, anchored: bool) -> str:
-    """`anchored` says that the protocol matched a published baseline, or that the result is exact."""
+    """Derive the verdict. `anchored` says that a published baseline was matched, or the result is exact."""
     if outcome == "not run":
         return outcome
     if outcome == "agrees":
@@ -135,7 +136,7 @@ def verdict(outcome: str, source: str, fidelity: str, *, anchored: bool) -> str:
 
 
 def in_words(outcome: str, source: str, fidelity: str, verdict: str) -> str:
-    """What a page prints: the outcome together with the fidelity."""
+    """Word the outcome together with the fidelity, as a page prints them."""
     if verdict in ("not run", "contradicted"):
         return verdict
     if source == "ours":

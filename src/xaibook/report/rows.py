@@ -1,41 +1,66 @@
-"""Long tables made ready for `Scores`, which wants one row for each backbone, method and sample."""
+"""Select and reshape stored rows. `Scores` wants one for each backbone, method and sample."""
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from xaibook.errors import InputError
+from xaibook.errors import InputError, unknown
+from xaibook.explainers.catalog import METHODS
 from xaibook.report.names import without_seed
 from xaibook.store.table import CURVE_COLUMNS, KEY, decode_settings
+
+if TYPE_CHECKING:
+    from xaibook.experiments.studies import Outcome
 
 TRAINING = "training"  # the column, and the index level, that counts a network's seeds from 0
 
 
+def at_settings(
+    rows: pd.DataFrame, group: str, settings: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> pd.Series:
+    """Mark the rows whose "method" or "metric" has these settings. A row names only those off the default."""
+    texts = rows["settings"].unique()
+    wanted = {**defaults, **settings}
+    return rows["settings"].isin(
+        [text for text in texts if {**defaults, **decode_settings(text, group)} == wanted]
+    )
+
+
 def select(table: pd.DataFrame, methods: Iterable[str | tuple[str, Mapping[str, Any]]]) -> pd.DataFrame:
-    """The rows of some methods, each a name or a pair (name, the settings that differ from its defaults)."""
-    settings = {text: decode_settings(text, "method") for text in table["settings"].unique()}
+    """Keep some methods' rows.
+
+    Args:
+        table: A long table.
+        methods: Names, for the default settings, or pairs (name, settings).
+
+    Returns:
+        Their rows, in the table's order.
+    """
     chosen = pd.Series(False, table.index)
     for method in methods:
-        name, wanted = (method, {}) if isinstance(method, str) else method
-        found = (table["method"] == name) & table["settings"].isin(
-            [k for k, v in settings.items() if v == wanted]
-        )
-        if not found.any():
-            raise InputError(f"The table has no {name} at settings {dict(wanted)}. Leave out any defaults.")
-        chosen |= found
+        name, settings = (method, {}) if isinstance(method, str) else method
+        defaults = METHODS[name].defaults if name in METHODS else {}
+        matches = (table["method"] == name) & at_settings(table, "method", settings, defaults)
+        if not matches.any():
+            raise InputError(f"The table has no {name} at settings {dict(settings)}.")
+        chosen |= matches
     return table[chosen]
 
 
 def correct(predicted: pd.DataFrame, labelled: pd.DataFrame) -> list[str]:
-    """The samples that one model classifies correctly, in the data set's order.
+    """List the samples that one model classifies correctly, or that have no label.
 
-    `predicted` is an audit of its predictions, and `labelled` any audit of the same samples with
-    `targets="label"`. A sample that has no label is kept.
+    Args:
+        predicted: An audit of its predictions.
+        labelled: Any audit of the same samples with `targets="label"`.
+
+    Returns:
+        Their ids, in the data set's order.
     """
-    answers, labels = (each.groupby("sample", sort=False)["target"].first() for each in (predicted, labelled))
+    answers, labels = (rows.groupby("sample", sort=False)["target"].first() for rows in (predicted, labelled))
     if absent := set(answers.index) - set(labels.index):
         raise InputError(f"The audit of the labels lacks sample {min(absent)!r}. Give both the same samples.")
     return [
@@ -43,26 +68,57 @@ def correct(predicted: pd.DataFrame, labelled: pd.DataFrame) -> list[str]:
     ]
 
 
+def by_seed(
+    runs: Iterable["Outcome"], measure: str, view: str = "plain", table: str = "images"
+) -> pd.DataFrame:
+    """Gather one measure from studies that differ in their seed.
+
+    Args:
+        runs: The studies' results.
+        measure: The column to take.
+        view: Which rows to take, if the table has a column `view`.
+        table: The studies' table that has a column `sample`.
+
+    Returns:
+        The values, with a row for each image and a column for each seed.
+    """
+    columns = {}
+    for run in runs:
+        if table not in run.tables:
+            raise unknown("table", table, run.tables)
+        rows = run.tables[table].set_index("sample")
+        if "view" in rows:
+            if view not in (views := rows["view"].unique()):
+                raise unknown("view", view, views)
+            rows = rows[rows["view"] == view].drop(columns="view")
+        if measure not in rows:
+            raise unknown("measure", measure, rows.columns)
+        columns[run.study.seed] = rows[measure]
+    return pd.DataFrame(columns)
+
+
 def over_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "random") -> pd.DataFrame:
     """Average the rows of classifiers that differ only in their seed, so that each sample counts once.
 
-    A degenerate map first takes the random control's value and curve on its sample, or the number given.
-    A sample that still lacks a value in any seed has none in the result.
+    Args:
+        table: A long table.
+        degenerate: What a degenerate map scores: as the random control on its sample, or this number.
+
+    Returns:
+        The averaged values and curves. A sample that lacks a value in any seed has none.
     """
     rows = _filled(table, degenerate)
     rows["model"] = rows["model"].map(without_seed)
-    groups = rows.groupby(KEY, sort=False).indices
-    members, lacking = sorted(groups.values(), key=min), (rows["status"] != "ok").to_numpy()
-    merged = rows.iloc[[each[lacking[each].argmax()] for each in members]].reset_index(drop=True)
+    groups = sorted(rows.groupby(KEY, sort=False).indices.values(), key=min)
+    lacking = (rows["status"] != "ok").to_numpy()
+    merged = rows.iloc[[group[lacking[group].argmax()] for group in groups]].reset_index(drop=True)
     values = rows["value"].to_numpy()
-    merged["value"] = [values[each].mean() for each in members]
+    merged["value"] = [values[group].mean() for group in groups]
     if "curve" in rows:
         curves = rows["curve"].to_numpy()
         merged["curve"] = [
-            np.mean(list(curves[each]), 0).tolist()
-            if all(isinstance(c, list) for c in curves[each])
-            else None
-            for each in members
+            np.mean(seeds, 0).tolist() if all(isinstance(curve, list) for curve in seeds) else None
+            for seeds in (list(curves[group]) for group in groups)
         ]
     return merged.drop(columns="target")
 
@@ -84,8 +140,8 @@ def with_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "ran
     return rows.assign(model=names, **{TRAINING: numbers.astype(int)})
 
 
-def images_by_seeds(values: Any) -> pd.DataFrame | None:
-    """Values that are indexed by sample and training, as a table. None for any others."""
+def images_by_seeds(values: object) -> pd.DataFrame | None:
+    """Unstack values that are indexed by sample and training. Return None for any others."""
     if isinstance(values, pd.Series) and TRAINING in values.index.names:
         return values.astype(float).unstack(TRAINING) if len(values) else None
     return None
@@ -106,7 +162,7 @@ def _filled(table: pd.DataFrame, degenerate: Literal["random"] | float) -> pd.Da
 
 
 def _random_twins(rows: pd.DataFrame, wanted: pd.Series) -> np.ndarray:
-    """Where the random control's row is, for the same model, sample and metric as each wanted row."""
+    """Find the random control's row with the same model, sample and metric as each wanted row."""
     apart_from_method = {
         text: str({key: value for key, value in json.loads(text).items() if not key.startswith("method.")})
         for text in rows["settings"].unique()

@@ -1,9 +1,9 @@
 """One metric's rows of the long table, ready to be averaged, compared and ranked."""
 
 import json
-import math
 from collections.abc import Callable, Sequence
-from itertools import permutations
+from dataclasses import replace
+from itertools import permutations, product
 from typing import Any
 
 import numpy as np
@@ -12,112 +12,111 @@ import pandas as pd
 from xaibook.errors import InputError
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.metrics.catalog import METRICS, MetricEntry
-from xaibook.report.names import backbone_title
-from xaibook.report.rows import TRAINING, images_by_seeds
-from xaibook.report.statistics import (
-    Estimate,
-    extreme,
-    mean_interval,
-    median_interval,
-    rate_gap_interval,
-    rate_interval,
-    seed_interval,
-    widened,
-)
+from xaibook.report.comparisons import estimate, median_interval, rate, rate_gap_interval
+from xaibook.report.names import backbone_title, backbone_titles
+from xaibook.report.rows import TRAINING, at_settings, images_by_seeds
+from xaibook.report.statistics import UNBOUNDED, Bounds, Estimate, extreme
 from xaibook.store.table import decode_settings
 
-BackboneMethod = tuple[str, str]  # a backbone and a method
+BackboneMethod = tuple[str, str]
 
 
 class Scores:
-    """The rows of `table` for one metric at the given settings. Data sets are pooled.
+    """Average, compare and rank one metric's rows. Data sets are pooled.
 
-    A backbone is named by its title ("ResNet-50") or as in the table. Intervals are 95%, over samples,
-    and over training seeds too if the table comes from `with_seeds`.
+    Each method of this class takes a `backbone` by its title ("ResNet-50") or as in the table, a `method` by
+    its name, and a confidence `level`. Intervals are over samples, and over training seeds too if the table
+    comes from `with_seeds`. In a comparison, a degenerate map scores as the random control does.
+
+    Args:
+        table: A long table.
+        metric: The metric's name.
+        **settings: Its settings. They also decide which way is better, which `entry.better` gives.
     """
 
     def __init__(self, table: pd.DataFrame, metric: str, **settings: Any) -> None:
-        rows = table[table["metric"] == metric]
-        variants = {text: decode_settings(text, "metric") for text in rows["settings"].unique()}
-        rows = rows[rows["settings"].isin([text for text, each in variants.items() if each == settings])]
+        entry = METRICS.get(metric) or MetricEntry("", metric, "own", "higher", UNBOUNDED)
+        self.metric = metric
+        self.entry = replace(entry, better=entry.direction(settings))
+        named = table[table["metric"] == metric]
+        rows = named[at_settings(named, "metric", settings, entry.defaults)]
         if rows.empty:
-            found = sorted({json.dumps(each) for each in variants.values()})
-            raise InputError(f"The table has no {metric} at settings {settings}. It has: {found or 'none'}.")
-        self.rows = rows.assign(backbone=rows["model"].map(backbone_title)).reset_index(drop=True)
-        self._index = ["dataset", "sample", *[TRAINING] * (TRAINING in rows)]
+            stored = sorted({json.dumps(decode_settings(text, "metric")) for text in set(named["settings"])})
+            raise InputError(f"The table has no {metric} at settings {settings}. It has: {stored or 'none'}.")
+        self._titles = backbone_titles(rows["model"].unique())
+        self.rows = rows.assign(backbone=rows["model"].map(self._titles)).reset_index(drop=True)
+        self._index = [column for column in ("dataset", "sample", TRAINING) if column in rows]
         if self.rows.duplicated(["backbone", "method", *self._index]).any():
             raise InputError(
                 "A sample has two rows for one backbone and method, and would count twice. "
                 "Keep one seed, and one set of each method's settings: see with_seeds and select."
             )
         self._places = self.rows.groupby(["backbone", "method"]).indices
-        self.metric = metric
-        self.entry = METRICS.get(metric) or MetricEntry("", metric, "own", "higher", (-math.inf, math.inf))
         self.backbones: list[str] = list(self.rows["backbone"].unique())
         present = list(self.rows["method"].unique())
         ordered = [name for name in METHODS if name in present] + [n for n in present if n not in METHODS]
         self.methods: list[str] = sorted(ordered, key=lambda name: name in CONTROLS)
 
     def cell(self, backbone: str, method: str) -> pd.DataFrame:
-        """The rows of one backbone and method."""
-        return self.rows.iloc[self._places.get((backbone_title(backbone), method), [])]
+        """Return the rows of one backbone and method."""
+        title = self._titles.get(backbone) or backbone_title(backbone)
+        return self.rows.iloc[self._places.get((title, method), [])]
 
     def mean(self, backbone: str, method: str, level: float = 0.95) -> Estimate:
-        """The mean of the rows that are `ok`, with how many were not."""
+        """Average the rows that are `ok`, and count those that are not."""
         return self._estimate(self.cell(backbone, method).set_index(self._index)["value"], level)
 
     def values(self, backbone: str, method: str) -> pd.Series:
-        """The values by sample id. A degenerate map scores as the random control does."""
+        """Return the values by sample id, as a comparison uses them."""
         return self._ranked_values(backbone, method).droplevel("dataset")
 
     def curve(self, backbone: str, method: str) -> dict[float, Estimate]:
-        """The mean probability at each share removed or inserted. The audit needs `curves=True`."""
+        """Return the mean probability at each share removed or inserted. The audit needs `curves=True`."""
         if "curve" not in self.rows:
             raise InputError("This table has no curves. Pass curves=True to the audit.")
         rows = self.cell(backbone, method).dropna(subset="curve")
         if rows.empty:
             return {}
         points = pd.DataFrame(list(rows["curve"]), rows.set_index(self._index).index)
-        return {
-            at: _interval(points[step], 0.95, (0, 1)) for step, at in enumerate(rows["fractions"].iloc[0])
-        }
+        return {at: estimate(points[i]).clipped((0, 1)) for i, at in enumerate(rows["fractions"].iloc[0])}
 
     def gap(self, first: BackboneMethod, second: BackboneMethod, level: float = 0.95) -> Estimate:
-        """`first` less `second`, paired by sample. A degenerate map scores as the random control does."""
+        """Estimate `first` minus `second`, each a pair (backbone, method), paired by sample."""
         one, other = self._ranked_values(*first).align(self._ranked_values(*second), join="inner")
         if self.entry.is_hit_rate:
-            return _interval(one - other, level, (-1, 1), rate_gap_interval)
-        return _interval(one - other, level, (-math.inf, math.inf))
+            return _of_hits(one - other, level, (-1, 1), rate_gap_interval)
+        return estimate(one - other, level=level)
 
     def smallest_gap(self, pairs: Sequence[tuple[BackboneMethod, BackboneMethod]]) -> Estimate:
-        """The least of several gaps, with a Bonferroni-corrected interval. It needs all of them."""
+        """Find the least of the gaps of `pairs`, with a Bonferroni-corrected interval. It needs them all."""
         gaps = [self.gap(*pair, level=1 - 0.05 / len(pairs)) for pair in pairs]
         return extreme(gaps, np.min)
 
     def widest_gap(self, at_least: int = 2) -> Estimate:
-        """The widest gap on one backbone between two methods that each have `at_least` values, controls
-        aside, with a Bonferroni-corrected interval.
+        """Find the widest gap on one backbone between two methods that each have `at_least` values.
+
+        Controls are left out, and the interval is Bonferroni-corrected.
         """
         pairs = [
-            ((each, one), (each, other))
-            for each in self.backbones
-            for one, other in permutations(self.block(each, at_least, controls=False), 2)
+            ((backbone, one), (backbone, other))
+            for backbone in self.backbones
+            for one, other in permutations(self.block(backbone, at_least, controls=False), 2)
         ]
         return extreme([self.gap(*pair, level=1 - 0.1 / len(pairs)) for pair in pairs], np.max)
 
     def median(self, backbone: str, method: str) -> Estimate:
-        """The median of the rows that are `ok`, with an interval between two order statistics."""
+        """Take the median of the rows that are `ok`, with an interval between two order statistics."""
         return median_interval(self.cell(backbone, method)["value"].to_numpy())
 
     def highest_mean(self) -> Estimate:
-        """The highest mean of any method on any backbone, with a Bonferroni-corrected interval."""
+        """Find the highest mean of any method on any backbone, with a Bonferroni-corrected interval."""
         methods = [name for name in self.methods if name not in CONTROLS]
-        cells = [(each, name) for each in self.backbones for name in methods if self.mean(each, name).n]
+        cells = [cell for cell in product(self.backbones, methods) if self.mean(*cell).n]
         means = [self.mean(*cell, level=1 - 0.05 / len(cells)) for cell in cells]
         return extreme(means, np.max)
 
     def beating(self, backbone: str, control: str) -> list[str]:
-        """The methods whose paired interval lies wholly on the better side of a control's score."""
+        """List the methods whose paired interval lies on the better side of the score of `control`."""
         gaps = {name: self.gap((backbone, name), (backbone, control)) for name in self.methods}
         higher = self.entry.better == "higher"
         return [
@@ -127,20 +126,17 @@ class Scores:
         ]
 
     def ranking(self, backbone: str, seed: int = 0) -> dict[str, Estimate]:
-        """The methods' means on the samples that all of them have, best first.
-
-        A degenerate map scores as the random control does, and ties fall in a seeded random order.
-        """
+        """Return the methods' means on the samples that all of them have, best first. `seed` breaks ties."""
         block = self._complete(backbone, sorted(self.methods))
         means = block.mean().sample(frac=1, random_state=seed)
         order = means.sort_values(ascending=self.entry.better == "lower", kind="stable").index
         return {name: self._estimate(block[name]) for name in order}
 
     def block(self, backbone: str, at_least: int = 1, *, controls: bool = True) -> pd.DataFrame:
-        """Samples by methods, with no gaps, and signed so that higher is better.
+        """Return samples by methods, with no missing value, and signed so that higher is better.
 
-        It leaves out a method with fewer than `at_least` values, then a sample that any other lacks. A
-        degenerate map scores as the random control does.
+        It leaves out a method with fewer than `at_least` values, then a sample that any other lacks.
+        `controls` says whether the controls are among the methods.
         """
         methods = [name for name in self.methods if controls or name not in CONTROLS]
         block = self._complete(backbone, methods, at_least)
@@ -153,10 +149,12 @@ class Scores:
         return block.dropna(axis=1, thresh=at_least).dropna()
 
     def _estimate(self, values: pd.Series, level: float = 0.95) -> Estimate:
-        return _interval(values, level, self.entry.bounds, rate_interval if self.entry.is_hit_rate else None)
+        if self.entry.is_hit_rate:
+            return _of_hits(values, level, self.entry.bounds, rate)
+        return estimate(values, level=level).clipped(self.entry.bounds)
 
     def _ranked_values(self, backbone: str, method: str) -> pd.Series:
-        """Values by sample in which no method gains by failing."""
+        """Return values by sample in which no method gains by failing."""
         rows = self.cell(backbone, method).set_index(self._index)
         degenerate = rows["status"] == "degenerate"
         if not degenerate.any():
@@ -169,16 +167,10 @@ class Scores:
         return rows["value"].mask(degenerate, chance)
 
 
-def _interval(
-    values: pd.Series,
-    level: float,
-    bounds: tuple[float, float],
-    of_hits: Callable[[np.ndarray, float], Estimate] | None = None,
+def _of_hits(
+    hits: pd.Series, level: float, bounds: Bounds, binomial: Callable[[np.ndarray, float], Estimate]
 ) -> Estimate:
-    if (cells := images_by_seeds(values)) is None:
-        return (
-            of_hits(values.to_numpy(), level) if of_hits else mean_interval(values.to_numpy(), level, bounds)
-        )
-    found = seed_interval(cells, level, bounds)
+    if (cells := images_by_seeds(hits)) is None:
+        return binomial(hits.to_numpy(), level)
     # Hits that never vary would get no width from their spread alone.
-    return widened(found, of_hits(cells.to_numpy().mean(1), level)) if of_hits else found
+    return estimate(hits, level=level).clipped(bounds).covering(binomial(cells.to_numpy().mean(1), level))

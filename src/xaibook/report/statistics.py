@@ -1,15 +1,23 @@
-"""Means with their intervals."""
+"""An estimate with its confidence interval: how one is computed, and how it prints.
+
+statsmodels is imported where it is used, to keep `import xaibook.report` quick.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from numpy.typing import ArrayLike
+
+RESAMPLES = 2000
+LEAST_RESAMPLED = 10  # fewer samples get no bootstrap interval
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
 
 
 class Estimate(NamedTuple):
-    """A mean of `n` values with its interval, and how many rows had no value. It prints as all of that."""
+    """A `mean` of `n` samples with its confidence interval, `low` to `high`. `not_ok` more had no value."""
 
     mean: float = math.nan
     low: float = math.nan
@@ -19,33 +27,38 @@ class Estimate(NamedTuple):
 
     @classmethod
     def exact(cls, value: float, n: int = 1) -> "Estimate":
-        """Make an estimate with no sampling error: `value`, such as a count, found from `n` samples."""
+        """Make an estimate with no sampling error: `value`, such as a count, from `n` samples."""
         return cls(float(value), float(value), float(value), n)
 
     def __str__(self) -> str:
         return f"{self.brief()} ({self.counts()})" if self.n else "not measured"
 
-    def counts(self) -> str:
-        return f"n = {self.n}, {self.not_ok} not scored" if self.not_ok else f"n = {self.n}"
-
     def __neg__(self) -> "Estimate":
         return self._replace(mean=-self.mean, low=-self.high, high=-self.low)
 
     def brief(self, decimals: int = 2) -> str:
-        mean, low, high = (rounded(each, decimals) for each in self[:3])
+        """Format the mean and its interval, with `decimals` places."""
+        mean, low, high = (rounded(number, decimals) for number in self[:3])
         return mean if math.isnan(self.low) else f"{mean} [{low}, {high}]"
 
+    def counts(self) -> str:
+        return f"n = {self.n}, {self.not_ok} not scored" if self.not_ok else f"n = {self.n}"
+
     def side(self) -> str:
-        """Words for a difference that stay true: which side of 0 the whole interval is on."""
+        """Return "above", "below" or "not distinguishable from", by where the interval lies relative to 0."""
         return "above" if self.low > 0 else "below" if self.high < 0 else "not distinguishable from"
 
+    def clipped(self, bounds: Bounds) -> "Estimate":
+        return self._replace(low=max(self.low, bounds[0]), high=min(self.high, bounds[1]))
 
-def extreme(estimates: Sequence[Estimate], pick: Any) -> Estimate:
-    """The least or the greatest of several estimates, with the same pick of their intervals' ends.
+    def covering(self, other: "Estimate") -> "Estimate":
+        low = np.fmin(self.low, other.low)
+        return self._replace(low=float(low), high=float(np.fmax(self.high, other.high)))
 
-    It is not measured unless all of them are.
-    """
-    if not estimates or not all(each.n for each in estimates):
+
+def extreme(estimates: Sequence[Estimate], pick: Callable[[Sequence[float]], float]) -> Estimate:
+    """Pick the least or the greatest mean, and likewise each end. All the estimates must be measured."""
+    if not estimates or not all(estimate.n for estimate in estimates):
         return Estimate()
     means, lows, highs, _, _ = zip(*estimates, strict=True)
     return estimates[means.index(pick(means))]._replace(low=float(pick(lows)), high=float(pick(highs)))
@@ -57,13 +70,13 @@ def rounded(value: float, decimals: int = 2) -> str:
 
 
 def as_published(value: float) -> str:
-    """With the digits that it was given with."""
+    """Format a number with the digits that it was given with."""
     return f"{round(value, 6) + 0.0:g}".replace("-", "−")
 
 
-def decimals_for(found: Estimate, bounds: Sequence[float]) -> int:
-    """The fewest decimals, from two, that keep an interval's ends apart and on their side of each bound."""
-    ends = np.array([each for each in found[1:3] if not math.isnan(each)])
+def decimals_for(estimate: Estimate, bounds: Sequence[float]) -> int:
+    """Count the decimals, from two, that keep an interval's ends apart and on their side of each bound."""
+    ends = np.array([end for end in (estimate.low, estimate.high) if not math.isnan(end)])
     sides = np.sign(np.subtract.outer(ends, bounds).round(9))
     for decimals in range(2, 6):
         shown = ends.round(decimals)
@@ -73,89 +86,97 @@ def decimals_for(found: Estimate, bounds: Sequence[float]) -> int:
     return 6
 
 
-def mean_interval(
-    values: np.ndarray, level: float = 0.95, bounds: tuple[float, float] = (-math.inf, math.inf)
-) -> Estimate:
-    """Student's t interval, cut at `bounds`. NaNs are counted, and left out."""
-    kept = values[~np.isnan(values)]
-    count, missing = len(kept), len(values) - len(kept)
-    if count < 2:
-        return Estimate(float(kept[0]) if count else math.nan, n=count, not_ok=missing)
-    mean = float(kept.mean())
-    reach = float(stats.t.ppf((1 + level) / 2, count - 1) * kept.std(ddof=1) / math.sqrt(count))
-    return Estimate(mean, max(mean - reach, bounds[0]), min(mean + reach, bounds[1]), count, missing)
+def t_interval(estimate: Estimate, error: float, dof: float, level: float = 0.95) -> Estimate:
+    """Give `estimate` Student's interval, from a standard error and its degrees of freedom."""
+    from statsmodels.stats.weightstats import _tconfint_generic  # documented, despite its name
+
+    low, high = _tconfint_generic(estimate.mean, error, dof, 1 - level, "two-sided")
+    return estimate._replace(low=float(low), high=float(high))
 
 
-def median_interval(values: np.ndarray) -> Estimate:
-    """The sign test's 95% interval, which assumes no distribution. Fewer than six values get none."""
-    plain = mean_interval(values)
-    if not plain.n:
-        return plain
-    kept = values[~np.isnan(values)]
-    low, high = stats.quantile_test(kept).confidence_interval()
-    return plain._replace(mean=float(np.median(kept)), low=float(low), high=float(high))
+def mean_interval(values: np.ndarray, level: float = 0.95) -> Estimate:
+    """Average `values`, with Student's interval. NaNs are counted, and left out."""
+    return seed_estimate(values[:, None], level)
 
 
-def rate_interval(hits: np.ndarray, level: float = 0.95) -> Estimate:
-    """Wilson's interval, which keeps its width when every sample is a hit. Shared hits make it cautious."""
-    plain = mean_interval(hits)
-    if not plain.n:
-        return plain
-    weight = float(stats.norm.ppf((1 + level) / 2)) ** 2 / plain.n
-    centre = (plain.mean + weight / 2) / (1 + weight)
-    reach = math.sqrt(weight * plain.mean * (1 - plain.mean) + weight**2 / 4) / (1 + weight)
-    return plain._replace(
-        low=min(max(centre - reach, 0), plain.mean), high=max(min(centre + reach, 1), plain.mean)
-    )
+def seed_estimate(values: ArrayLike, level: float = 0.95, bounds: Bounds = UNBOUNDED) -> Estimate:
+    """Average over images and training seeds, with Student's interval for new images and a new training.
 
+    Args:
+        values: A row for each image and a column for each seed. With one seed, only the images are random.
+        level: The confidence level.
+        bounds: Where the interval is cut.
 
-def rate_gap_interval(gaps: np.ndarray, level: float = 0.95) -> Estimate:
-    """For paired differences of hits: Bonett and Price's (2012) interval, which adds one win and one loss.
-
-    Without them, two methods that agree on a handful of photos would get an interval of no width.
+    Returns:
+        The mean. An image that lacks a value counts as `not_ok`.
     """
-    plain = mean_interval(gaps)
-    if not plain.n:
-        return plain
-    padded = np.append(gaps[~np.isnan(gaps)], [1, -1])
-    centre = float(padded.mean())
-    reach = float(stats.norm.ppf((1 + level) / 2) * padded.std() / math.sqrt(len(padded)))
-    return plain._replace(low=max(centre - reach, -1), high=min(centre + reach, 1))
+    mean, error, dof = seed_moments(values)
+    return t_interval(mean, error, dof, level).clipped(bounds)
 
 
-def seed_interval(
-    values: Any, level: float = 0.95, bounds: tuple[float, float] = (-math.inf, math.inf)
-) -> Estimate:
-    """For a table of images by seeds: Student's interval for new images and a new training."""
-    mean, error, freedom, count = seed_moments(values)
-    reach = float(stats.t.ppf((1 + level) / 2, freedom)) * error
-    low, high = np.clip([mean - reach, mean + reach], *bounds).tolist()
-    return Estimate(mean, low, high, count, len(values) - count)
-
-
-def widened(found: Estimate, other: Estimate) -> Estimate:
-    """`found`, with an interval that also covers `other`'s."""
-    return found._replace(
-        low=float(np.fmin(found.low, other.low)), high=float(np.fmax(found.high, other.high))
-    )
-
-
-def seed_moments(values: Any) -> tuple[float, float, float, int]:
-    r"""The mean, its standard error, that error's degrees of freedom, and the number of whole rows.
+def seed_moments(values: ArrayLike) -> tuple[Estimate, float, float]:
+    r"""Return the mean of the complete rows, its standard error and Satterthwaite's degrees of freedom.
 
     In a two-way model with random effects, the variance of the mean of N by S values is
-    :math:`(MS_\mathrm{seed} + \max(MS_\mathrm{image} - MS_\mathrm{residual}, 0)) / NS`. The degrees of
-    freedom are Satterthwaite's.
+    :math:`(MS_\mathrm{seed} + \max(MS_\mathrm{image} - MS_\mathrm{residual}, 0)) / NS`.
     """
-    cells = np.asarray(values, dtype=float)
-    cells = cells[~np.isnan(cells).any(1)]
-    count, seeds = cells.shape
-    if count < 2:
-        return float(cells.mean()) if count else math.nan, math.nan, math.nan, count
-    of_images, of_seeds, spare = seeds * cells.mean(1).var(ddof=1), 0.0, max(seeds - 1, 1)
-    if seeds > 1:
-        residuals = cells - cells.mean(0) - cells.mean(1, keepdims=True) + cells.mean()
-        of_images = max(of_images - (residuals**2).sum() / (count - 1) / spare, 0)
-        of_seeds = count * cells.mean(0).var(ddof=1)
-    total, spread = of_images + of_seeds, of_images**2 / (count - 1) + of_seeds**2 / spare
-    return float(cells.mean()), math.sqrt(total / cells.size), total**2 / spread if spread else spare, count
+    given = np.asarray(values, dtype=float)
+    cells = given[~np.isnan(given).any(1)]
+    images, seeds = cells.shape
+    mean = Estimate(float(cells.mean()) if images else math.nan, n=images, not_ok=len(given) - images)
+    if images < 2:
+        return mean, math.nan, math.nan
+    of_images = seeds * cells.mean(1).var(ddof=1)
+    if seeds == 1:
+        return mean, math.sqrt(of_images / images), images - 1
+    residuals = cells - cells.mean(0) - cells.mean(1, keepdims=True) + cells.mean()
+    of_images = max(of_images - (residuals**2).sum() / (images - 1) / (seeds - 1), 0)
+    of_seeds = images * cells.mean(0).var(ddof=1)
+    dof = satterthwaite([of_images, of_seeds], [images - 1, seeds - 1])
+    return mean, math.sqrt((of_images + of_seeds) / cells.size), dof
+
+
+def satterthwaite(variances: ArrayLike, dofs: ArrayLike) -> float:
+    """Return the degrees of freedom of a sum of variances."""
+    spread = np.sum(np.square(variances) / dofs)
+    return float(np.sum(variances) ** 2 / spread) if spread else math.inf
+
+
+def resample(
+    statistic: Callable[[np.ndarray], ArrayLike],
+    complete: np.ndarray,
+    level: float = 0.95,
+    *,
+    weighted: bool = False,
+    between: tuple[float, int] | None = None,
+) -> list[Estimate]:
+    """Bootstrap each of a statistic's outputs over the complete samples. Every run makes the same draws.
+
+    Args:
+        statistic: Takes indices of the complete samples along the last axis: one draw, or a draw in each row.
+        complete: Whether each sample has all its values.
+        level: The confidence level.
+        weighted: Pass `statistic` how often each sample was drawn, in place of indices.
+        between: A variance between trained models, and its degrees of freedom, to add to the bootstrap's.
+            The interval is then Student's, and otherwise a percentile interval.
+    """
+    count = int(complete.sum())
+    means = np.atleast_1d(statistic(np.ones(count) if weighted else np.arange(count))) if count else [np.nan]
+    estimates = [Estimate(float(mean), n=count, not_ok=len(complete) - count) for mean in means]
+    if count < LEAST_RESAMPLED:
+        return estimates
+    generator = np.random.default_rng(0)
+    if weighted:
+        draws = generator.multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    else:
+        draws = generator.integers(count, size=(RESAMPLES, count))
+
+    def interval(estimate: Estimate, replicates: np.ndarray) -> Estimate:
+        if between is None:
+            low, high = np.quantile(replicates, [(1 - level) / 2, (1 + level) / 2])
+            return estimate._replace(low=float(low), high=float(high))
+        variances = [replicates.var(), between[0]]
+        dof = satterthwaite(variances, [math.inf, between[1]])
+        return t_interval(estimate, math.sqrt(sum(variances)), dof, level)
+
+    return list(map(interval, estimates, np.reshape(statistic(draws), (RESAMPLES, -1)).T))

@@ -1,5 +1,7 @@
 """Render the package's HTML templates. Every value is escaped unless it is `Markup`."""
 
+from typing import Any
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
@@ -15,3 +17,8 @@ _TEMPLATES = Environment(
 def render(template: str, /, **values: object) -> Markup:
     """Fill `templates/<template>` with `values`."""
     return Markup(_TEMPLATES.get_template(template).render(values))
+
+
+def macros(template: str) -> Any:
+    """Return the macros of `templates/<template>`, as attributes to call."""
+    return _TEMPLATES.get_template(template).module
