@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from statsmodels.stats.power import TTestPower
 
 import xaibook as xb
 from xaibook import paths, report
@@ -112,6 +111,7 @@ def test_a_departure_that_the_chapter_never_declared_is_refused(chapter):
         (",exact,", ",Exact,", "Did you mean 'exact'"),
         (",ours,", ",own,", "source in"),
         ("\n3,", "\n2,", "twice"),
+        (",reference,", ",null,", "lacks the columns reference"),
     ],
 )
 def test_a_mistyped_file_of_claims_is_refused(chapter, tmp_path, written, typed, message):
@@ -138,9 +138,10 @@ def test_every_part_is_listed_and_the_weakest_decides(chapter):
     assert judged(chapter, "1", parts | {"Wide": Estimate()}).outcome == "underpowered"
 
 
-def test_an_underpowered_claim_plans_the_seeds_that_statsmodels_does(chapter):
+def test_an_underpowered_claim_plans_the_seeds_for_80_percent_power(chapter):
     reach = stats.t.ppf(0.975, 2) * 0.2 / 3**0.5
-    wanted = math.ceil(TTestPower().solve_power(1, alpha=0.05, power=0.8))
+    # The published effect is one standard deviation.
+    wanted = next(n for n in range(3, 99) if stats.nct.sf(stats.t.ppf(0.975, n - 1), n - 1, n**0.5) >= 0.8)
     assert needed(between(-reach, reach), 3, 0.2) == wanted
     assert (
         f"At least {wanted} seeds, in place of 3"
@@ -186,3 +187,24 @@ def test_a_released_ledger_is_shown_by_its_verdicts():
     for ledger in (pd.DataFrame(stored), claims.as_ledger(stored)):
         assert ">supported<" in report.ledger_table(ledger)._repr_html_()
         assert "measured 0.20 [0.10, 0.30] (n = 9)" in ledger_text(ledger)
+
+
+def test_the_ledger_is_a_table_of_numbers_with_its_tally(chapter):
+    judged(chapter, "1", BACKWARDS)
+    ledger = chapter.conclude()
+    for table in (report.ledger_table(ledger), report.verdict_list(ledger)):
+        row = table.to_frame().set_index("Id").loc["1"]
+        assert row[["Published", "Measured mean", "Measured low", "Measured n"]].tolist() == [
+            0.2,
+            -0.2,
+            -0.3,
+            50,
+        ]
+        assert "A beats <b>B</b>" in str(table)
+        assert "50 photos" in str(table)
+        assert rf"\caption{{{tally(ledger)}." in table.to_latex()
+        assert "xb-caption" not in table.html
+        assert "<b>Table 2.</b>" in table.numbered("Table 2").html
+    empty = report.ledger_table(ledger[:0])
+    assert empty.to_frame().empty
+    assert str(empty).startswith("This run gives no verdicts")

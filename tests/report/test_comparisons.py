@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import balanced_accuracy_score
 from statsmodels.stats.meta_analysis import effectsize_smd
-from statsmodels.stats.multitest import multipletests
 
 import xaibook as xb
 from xaibook import report
+from xaibook.explainers.catalog import METHODS
 from xaibook.store.table import COLUMNS, CURVE_COLUMNS, as_table
 
 
@@ -61,6 +61,8 @@ def test_select_matches_a_methods_settings(two_seeds):
     assert len(report.select(two_seeds, [("grad_cam", {"layer": "a"})])) == 4
     with pytest.raises(xb.XaibookError, match="no grad_cam at settings"):
         report.select(two_seeds, ["grad_cam"])
+    smoothed = two_seeds.assign(method="smoothgrad", settings="{}")
+    assert len(report.select(smoothed, [("smoothgrad", METHODS["smoothgrad"].defaults)])) == 6
 
 
 @given(st.integers(0, 1000))
@@ -95,24 +97,26 @@ def test_cohens_d_equals_statsmodels_and_repeating_a_seed_does_not_narrow_it():
     assert report.cohens_d([1.0], [2.0]).n == 0
 
 
-def test_paired_tests_equal_scipy_and_statsmodels():
+def test_paired_tests_equal_scipys_times_their_number():
     first, second = np.random.default_rng(1).normal([[[0.6], [0.0], [3]], [[0], [0], [0]]], 1, (2, 3, 30))
     tests = stats.ttest_rel(first, second, axis=1)
-    corrected = multipletests(tests.pvalue, method="bonferroni")[1]
-    found = cells(report.paired_table(dict(zip("abc", first - second, strict=True))))
-    assert [float(each[2].replace("−", "-")) for each in found] == pytest.approx(tests.statistic, abs=0.005)
-    assert [each[3] for each in found] == [f"{corrected[0]:.3f}", f"{corrected[1]:.3f}", "< 0.001"]
+    table = report.paired_table(dict(zip("abc", first - second, strict=True)))
+    frame = table.to_frame()
+    assert frame["t"].tolist() == pytest.approx(tests.statistic, rel=1e-9)
+    assert frame["p"].tolist() == pytest.approx(np.minimum(3 * tests.pvalue, 1), rel=1e-9)
+    assert frame["Difference low"].tolist() == pytest.approx(tests.confidence_interval(1 - 0.05 / 3).low)
+    assert [row[3] for row in cells(table)] == [*(f"{p:.3f}" for p in frame["p"][:2]), "< 0.001"]
 
 
 def test_a_two_by_two_anova_is_three_squared_paired_t_tests():
     a, b, c, d = np.random.default_rng(0).normal([[0], [0.5], [1], [2.5]], 1, (4, 25))
     levels = [("x", "u"), ("x", "v"), ("y", "u"), ("y", "v")]
-    found = cells(
-        report.anova_table(dict(zip(levels, map(pd.Series, (a, b, c, d)), strict=True)), ("A", "B"))
-    )
+    table = report.anova_table(dict(zip(levels, map(pd.Series, (a, b, c, d)), strict=True)), ("A", "B"))
+    found = cells(table)
     expected = stats.ttest_1samp([a + b - c - d, a - b + c - d, a - b - c + d], 0, axis=1)
     assert [each[0] for each in found] == ["A", "B", "A × B"]
-    assert [float(each[1]) for each in found] == pytest.approx(expected.statistic**2, abs=0.05)
+    assert table.to_frame()["F"].tolist() == pytest.approx(expected.statistic**2)
+    assert table.to_frame()["Degrees of freedom error"].tolist() == [24] * 3
     assert found[2][3] == f"{expected.pvalue[2]:.3f}"
 
 
@@ -129,10 +133,8 @@ def test_charts_keep_a_readers_text_as_text_and_state_their_values():
 
 
 def test_an_unpaired_lead_is_welchs_with_bonferronis_correction():
-    from statsmodels.stats.weightstats import CompareMeans
-
     first, second = np.random.default_rng(0).normal(size=(2, 30))
-    expected = CompareMeans.from_data(first, 3 * second[:8]).tconfint_diff(0.025, usevar="unequal")
+    expected = stats.ttest_ind(first, 3 * second[:8], equal_var=False).confidence_interval(0.975)
     found = report.lead([(first + 9, second), ([*first, np.nan], 3 * second[:8])])
     assert (found.low, found.high) == pytest.approx(expected)
     assert (found.n, found.not_ok) == (38, 1)
@@ -147,8 +149,3 @@ def test_a_bootstrap_is_scipys_and_a_negated_estimate_swaps_its_ends():
     assert -found == (-found.mean, -found.high, -found.low, 200, 1)
     assert np.isnan(report.bootstrap(values[:9], lambda x: x.std(-1)).low)
     assert report.bootstrap([], np.std).n == 0
-
-
-def test_a_rate_has_wilsons_interval():
-    expected = stats.binomtest(20, 20).proportion_ci(method="wilson")
-    assert report.rate([True] * 20)[1:3] == pytest.approx(tuple(expected))

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from xaibook import report
+from xaibook.report.comparisons import median_interval
 from xaibook.report.rank_diagram import _groups
 from xaibook.report.ranks import critical_difference
-from xaibook.report.statistics import median_interval
 
 METHODS = ["saliency", "grad_cam", "rise", "lime", "random"]
 
@@ -79,11 +79,12 @@ def test_its_interval_is_a_paired_bootstrap_over_what_the_blocks_share():
     found = report.rank_agreement([(one.assign(mine=1.0), pd.concat([other, other[:3].rename(str)]))])
 
     def tau(rows):
-        return stats.kendalltau(one.iloc[rows].mean(), other.iloc[rows].mean()).statistic
+        return stats.kendalltau(one.to_numpy()[rows].mean(0), other.to_numpy()[rows].mean(0)).statistic
 
-    theirs = stats.bootstrap([np.arange(40)], tau, n_resamples=400, method="percentile", rng=0)
-    assert (found.low, found.high) == pytest.approx(theirs.confidence_interval, abs=0.21)  # τ moves by 0.2
-    assert found.low < found.high and found.n == 40
+    counts = np.random.default_rng(0).multinomial(40, np.full(40, 1 / 40), 2000)
+    error = np.std([tau(np.repeat(np.arange(40), drawn)) for drawn in counts])
+    expected = np.clip(stats.norm.interval(0.95, tau(np.arange(40)), error), -1, 1)
+    assert (found.low, found.high, found.n) == pytest.approx((*expected, 40), abs=1e-9)
     assert report.rank_agreement([(one, one)])[:3] == pytest.approx((1, 1, 1))
     assert not report.rank_agreement([(one, other[[]])]).n
 

@@ -1,4 +1,5 @@
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -8,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.formula.api import ols
 from statsmodels.stats.anova import anova_lm
-from statsmodels.stats.power import TTestPower
 
+import xaibook as xb
 from xaibook import report
 
 
@@ -36,11 +37,29 @@ def test_it_covers_the_truth_whichever_source_of_luck_rules(seeds, by_image, by_
     assert 0.92 < np.mean([each.low < 0 < each.high for each in found]) < 0.99
 
 
-def test_with_one_seed_it_is_students_interval_and_statsmodels_power():
+def test_with_one_seed_it_is_students_interval_and_the_noncentral_ts_power():
     values = simulated(np.random.default_rng(0), seeds=1)
-    assert report.seed_estimate(values) == pytest.approx(report.estimate(values[:, 0]))
-    effect = TTestPower().solve_power(nobs=30, alpha=0.05, power=0.8)
-    assert report.detectable_gap(values) == pytest.approx(effect * values.std(ddof=1), rel=1e-3)
+    expected = stats.ttest_1samp(values[:, 0], 0).confidence_interval()
+    assert report.seed_estimate(values)[1:3] == pytest.approx(expected)
+    shift = report.detectable_gap(values) / stats.sem(values[:, 0])
+    assert stats.nct.sf(stats.t.ppf(0.975, 29), 29, shift) == pytest.approx(0.8, abs=1e-9)
+    assert np.isnan(report.detectable_gap(values[:1]))
+
+
+def test_by_seed_reads_any_studys_table_with_or_without_views():
+    def run(seed):
+        scores = pd.DataFrame({"sample": ["a", "b"], "iou": [seed, 2 * seed]})
+        images = pd.concat([scores.assign(view="plain"), scores.assign(view="flipped", iou=0)])
+        return SimpleNamespace(study=SimpleNamespace(seed=seed), tables={"scores": scores, "images": images})
+
+    runs = [run(1), run(3)]
+    expected = {1: {"a": 1, "b": 2}, 3: {"a": 3, "b": 6}}
+    assert report.by_seed(runs, "iou").to_dict() == expected
+    assert report.by_seed(runs, "iou", table="scores").to_dict() == expected
+    assert not report.by_seed(runs, "iou", "flipped").to_numpy().any()
+    for mistyped in ({"measure": "io"}, {"view": "flip"}, {"table": "score"}):
+        with pytest.raises(xb.XaibookError, match=next(iter(mistyped))):
+            report.by_seed(runs, **{"measure": "iou"} | mistyped)
 
 
 def test_the_table_has_the_paired_tests_p():

@@ -1,11 +1,15 @@
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from xaibook import report
-from xaibook.store.table import as_table
+from xaibook.metrics.catalog import METRICS
+from xaibook.report.names import method_colour
+from xaibook.store.table import as_table, encode_settings
 
 
 def table_of(model="resnet50", **methods):
@@ -77,6 +81,72 @@ def test_rows_that_would_be_pooled_in_silence_are_refused():
         report.Scores(pd.concat([table, table.assign(seed=1)]), "ebpg")
     with pytest.raises(ValueError, match="no ebpg at settings"):
         report.Scores(table, "ebpg", region="mask")
+
+
+@pytest.mark.parametrize(
+    ("metric", "settings", "better"),
+    [
+        ("deletion", {}, "lower"),
+        ("deletion", {"order": "least_first"}, "higher"),
+        ("logit_drop", {}, "higher"),
+        ("logit_drop", {"part": "negative"}, "lower"),
+    ],
+)
+def test_the_settings_decide_which_way_is_better(metric, settings, better):
+    text = encode_settings("predicted", "fp32", metric=settings)
+    table = table_of(saliency=[0.8, 0.81, 0.83], random=[0.4] * 3).assign(metric=metric, settings=text)
+    scores = report.Scores(table, metric, **settings)
+    best = "saliency" if better == "higher" else "random"
+    assert scores.entry.better == better
+    assert next(iter(scores.ranking("resnet50"))) == scores.block("resnet50").mean().idxmax() == best
+    assert scores.beating("resnet50", "random") == ([best] if best == "saliency" else [])
+    assert f"{better} is better" in report.score_table(scores).caption
+
+
+def test_a_setting_may_be_given_at_its_default():
+    steps = METRICS["deletion"].defaults["steps"]
+    usual = table_of(saliency=[0.5]).assign(metric="deletion")
+    table = pd.concat([usual, usual.assign(value=0.1, settings='{"metric.steps": 3}')])
+    assert report.Scores(table, "deletion", steps=steps).rows["value"].tolist() == [0.5]
+    assert report.Scores(table, "deletion", steps=3).rows["value"].tolist() == [0.1]
+
+
+@pytest.mark.parametrize("timms", ["vit_base_patch16_224", "vit_base_patch16_224.augreg2_in21k_ft_in1k"])
+def test_two_checkpoints_of_one_architecture_are_told_apart(timms):
+    googles = table_of("google/vit-base-patch16-224", saliency=[0.2])
+    assert report.Scores(googles, "ebpg").backbones == ["ViT-B/16"]
+    scores = report.Scores(pd.concat([googles, table_of(timms, saliency=[0.7])]), "ebpg")
+    assert scores.backbones == ["ViT-B/16", "ViT-B/16 (AugReg2)"]
+    for name in ("google/vit-base-patch16-224", "ViT-B/16"):
+        assert scores.mean(name, "saliency").mean == 0.2
+    for name in (timms, "vit_base_patch16_224", "ViT-B/16 (AugReg2)"):
+        assert scores.mean(name, "saliency").mean == 0.7
+
+
+@pytest.mark.parametrize(
+    ("name", "title"),
+    [
+        ("resnet18.a1_in1k", "ResNet-18"),
+        ("resnet50.tv2_in1k", "ResNet-50 (tv2_in1k)"),
+        ("resnet101", "ResNet-101"),
+        ("densenet121.ra_in1k", "DenseNet-121"),
+        ("swin_tiny_patch4_window7_224", "Swin-T"),
+        ("deit_tiny_patch16_224", "DeiT-Ti"),
+        ("vit_small_patch32_224", "ViT-S/32"),
+        ("facebook/dinov2-small", "DINOv2-S"),
+        ("resnet18.pt", "resnet18.pt"),
+        ("my_net", "my_net"),
+    ],
+)
+def test_a_backbones_title_follows_from_its_name_and_is_its_own_title(name, title):
+    assert report.backbone_title(name) == report.backbone_title(title) == title
+
+
+def test_an_unlisted_method_has_one_colour_in_every_process():
+    code = "from xaibook.report.names import method_colour; print(method_colour('score_cam'))"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.strip() == method_colour("score_cam")
+    assert len({method_colour(f"method {number}") for number in range(20)}) > 4
 
 
 def test_a_score_table_has_intervals_controls_reasons_and_published_values():

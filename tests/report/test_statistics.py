@@ -4,24 +4,30 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from statsmodels.stats.proportion import proportion_confint
-from statsmodels.stats.weightstats import DescrStatsW
+from scipy import stats
 
+from xaibook import report
+from xaibook.report.comparisons import rate_gap_interval
 from xaibook.report.published import published
-from xaibook.report.statistics import mean_interval, rate_gap_interval, rate_interval
 
 
 @given(st.lists(st.integers(-100, 100), min_size=2, max_size=40, unique=True))
-def test_the_t_interval_equals_statsmodels(values):
-    found = mean_interval(np.array([*values, math.nan]))
-    assert (found.low, found.high) == pytest.approx(DescrStatsW(values).tconfint_mean())
+def test_the_t_interval_equals_scipys(values):
+    found = report.estimate([*values, math.nan], level=0.9)
+    assert found[1:3] == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval(0.9), abs=1e-9)
     assert (found.n, found.not_ok) == (len(values), 1)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=60))
-def test_wilsons_interval_equals_statsmodels(hits):
-    found = rate_interval(np.array(hits, float))
-    assert (found.low, found.high) == pytest.approx(proportion_confint(sum(hits), len(hits), method="wilson"))
+def test_wilsons_interval_equals_scipys_and_holds_its_mean(hits):
+    found = report.rate(hits)
+    expected = stats.binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
+    assert found[1:3] == pytest.approx(expected, abs=1e-9)
+    assert 0 <= found.low <= found.mean <= found.high <= 1
+
+
+def test_an_exact_estimate_has_no_width():
+    assert report.Estimate.exact(3, n=8) == (3, 3, 3, 8, 0)
 
 
 def test_paired_hits_follow_bonett_and_price():
