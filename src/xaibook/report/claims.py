@@ -139,7 +139,7 @@ def ledger_row(
     fidelity = "analogue" if analogue else "smaller" if departures else "same"
     matched = evidence.baseline is not None and evidence.baseline.matches()
     parts = dict(evidence.measured) if isinstance(evidence.measured, Mapping) else {}
-    row = {
+    row: dict[str, Any] = {
         "paper": paper_of(chapter),
         "id": claim.id,
         "claim": claim.claim,

@@ -78,7 +78,7 @@ def rank_agreement(pairs: Pairs, less: Pairs = ()) -> Estimate:
     one, other = np.triu_indices(len(methods), 1)
     values = {key: block.loc[samples, methods].to_numpy() for key, block in blocks.items()}
 
-    def agreement(weights: np.ndarray, without: int | None = None) -> np.ndarray:
+    def agreement(weights: np.ndarray, without: int = 0) -> np.ndarray:
         orders = {}  # which of each two methods leads, as a unit vector: tau-b is a cosine between two
         for key, block in values.items():
             signs = np.sign((weights @ (block[:, one] - block[:, other])).round(12))
