@@ -75,6 +75,11 @@ def test_the_text_is_aligned_and_gives_a_shared_n_once():
     assert (uneven.count("(n = 30)"), uneven.count("(n = 4, 1 not scored)")) == (2, 1)
 
 
+def test_the_text_wraps_long_cells_and_never_reads_one_as_a_number():
+    lines = str(report.table([["1,000", True, "0.10", "", "word " * 15]], list("abcde"), "")).splitlines()
+    assert [line.split() for line in lines[2:]] == [["1,000", "True", "0.10", *["word"] * 10], ["word"] * 5]
+
+
 def test_latex_has_booktabs_rules_and_leaves_the_numbering_to_latex():
     table = report.table([["a_b", -0.5]], ["Name", "χ²"], "50% more.").numbered("Table 3")
     assert table.to_latex("tab:a").splitlines()[1:-1] == [

@@ -1,6 +1,7 @@
 """Tables for readers: rounded, with titles in place of identifiers, as HTML, text, LaTeX or numbers."""
 
 import math
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -62,9 +63,10 @@ class Table(Shown):
 
     def __repr__(self) -> str:
         rows, caption = self._plain()
-        if not rows:
-            return caption
-        return f"{tabulate(rows, self.header, disable_numparse=True, maxcolwidths=50)}\n{caption}".rstrip()
+        # tabulate's own wrapping parses cells as numbers, and fails on "1,000".
+        wrapped = [[textwrap.fill(text, 50) for text in row] for row in rows]
+        grid = tabulate(wrapped, self.header, disable_numparse=True) if rows else ""
+        return "\n".join(filter(None, [grid, caption]))
 
     def _plain(self) -> tuple[list[list[str]], str]:
         """Return the cells and the caption as text. An n that all the estimates share goes in the caption."""
