@@ -52,7 +52,7 @@ def test_claims_prints_the_recorded_ledger():
         ("run tranfser", "Did you mean 'transfer'"),
         ("run transfer -p n_boxd 3", "Did you mean 'n_boxed'"),
         ("run transfer -p seed", "a name and a value"),
-        ("run transfer -p gallery perhaps", "true or false"),
+        ("run transfer -p gallery perhaps", "True or False"),
         ("run transfer -p mode replay", "always computes"),
         ("run transfer --profile quick --record", "book profile unchanged"),
         ("run own_model --record", "nothing to --record"),

@@ -1,8 +1,9 @@
-"""The settings of a method, a metric or a loader are its keyword-only arguments."""
+"""Check settings: the keyword-only arguments of a method, metric or loader, and a notebook's parameters."""
 
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -13,6 +14,7 @@ from xaibook.hashing import source_version as source_version
 
 Seed = NewType("Seed", int)  # unlike a count, it may be 0
 ZeroOrMore = Seed
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def import_function(package: str, path: str) -> Callable[..., Any]:
@@ -22,8 +24,8 @@ def import_function(package: str, path: str) -> Callable[..., Any]:
 
 
 def declared(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(function).parameters
-    return {name: each for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+    parameters = inspect.signature(function).parameters.values()
+    return {parameter.name: parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
 
 
 def changed(owner: str, function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,7 +42,7 @@ def changed(owner: str, function: Callable[..., Any], given: Mapping[str, Any]) 
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:
-    """`value` as a `kind`: one of a Literal's choices, a flag, a count from 1 or an amount from 0."""
+    """Return `value` as a `kind`: one of a Literal's choices, a flag, a count from 1 or an amount from 0."""
     if get_origin(kind) in (Union, UnionType):
         return _checked_as_any(name, value, get_args(kind))
     if get_origin(kind) is Literal and value not in get_args(kind):
@@ -59,11 +61,23 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     return value
 
 
+def parsed(name: str, value: Any, like: Any) -> Any:
+    """Convert `value`, which may be text from a command line, to the type of `like`, and check it."""
+    if isinstance(like, list):
+        items = value if isinstance(value, list | tuple) else str(value).strip("[] ").split(",")
+        texts = [str(item).strip("'\" ") for item in items]
+        return [parsed(name, text, like[0] if like else "") for text in texts if text]
+    kind = type(like)
+    with suppress(KeyError, ValueError):  # `checked` refuses what is left unconverted
+        value = _FLAGS[str(value).lower()] if kind is bool else kind(str(value))
+    return checked(name, value, ZeroOrMore if kind is int else kind)
+
+
 def _checked_as_any(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
     if value is None and NoneType in kinds:
         return None
     wanted = []
-    for kind in (each for each in kinds if each is not NoneType):
+    for kind in (option for option in kinds if option is not NoneType):
         try:
             return checked(name, value, kind)
         except InputError as error:

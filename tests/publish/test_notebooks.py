@@ -43,9 +43,13 @@ def test_only_unchanged_book_parameters_replay(given, mode):
         ({"cuont": 1}, "Did you mean 'count'"),
         ({"profile": "quik"}, "Did you mean 'quick'"),
         ({"mode": "reply"}, "Did you mean 'replay'"),
-        ({"flag": "maybe"}, "true or false"),
+        ({"flag": "maybe"}, "True or False"),
+        ({"precision": "fp16"}, "Unknown precision"),
+        ({"batch_size": "many"}, "batch_size must be a whole number"),
+        ({"share": "nan"}, "share must be a number"),
+        ({"count": True}, "whole number"),
         ({"count": 1.5}, "whole number"),
-        ({"count": -1}, "0 or more"),
+        ({"count": -1}, "at least 0"),
     ],
 )
 def test_bad_parameters_are_refused(given, message):

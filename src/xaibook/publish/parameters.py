@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xaibook.errors import InputError, unknown
+from xaibook.errors import unknown
+from xaibook.settings import parsed
 
 Profiles = Mapping[str, Mapping[str, Any]]
 
@@ -21,7 +22,6 @@ HOW_TO_RUN: dict[str, Any] = {
     "results_dir": None,
 }
 MODES = ("replay", "compute", "extend")
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Parameters:
     changes: dict[str, Any]
 
     def command(self, chapter: str, **more: Any) -> str:
-        """The command that computes the chapter at these parameters."""
+        """Write the command that computes the chapter at these parameters."""
         words = ["xaibook", "run", chapter] + (["--profile", self.profile] if self.profile != "book" else [])
         words += ["--precision", self.precision] if self.precision != "fp32" else []
         for name, value in (self.changes | more).items():
@@ -51,61 +51,29 @@ def resolve(profiles: Profiles, given: Mapping[str, Any]) -> Parameters:
         if name not in HOW_TO_RUN and name not in profiles["book"]:
             raise unknown("parameter", name, [*HOW_TO_RUN, *profiles["book"]])
     given = HOW_TO_RUN | {name: value for name, value in given.items() if value is not None}
-    profile = given["profile"]
-    if profile not in profiles:
-        raise unknown("profile", profile, profiles)
-    defaults = {**profiles["book"], **profiles[profile]}
-    values = {name: _like(default, name, given.get(name, default)) for name, default in defaults.items()}
+    for name, choices in {"profile": list(profiles), "precision": ["fp32", "bf16"]}.items():
+        if given[name] not in choices:
+            raise unknown(name, given[name], choices)
+    if given["mode"] and given["mode"] not in MODES:
+        raise unknown("mode", given["mode"], MODES)
+    defaults = {**profiles["book"], **profiles[given["profile"]]}
+    values = {name: parsed(name, given.get(name, default), default) for name, default in defaults.items()}
     changes = {name: value for name, value in values.items() if value != defaults[name]}
-    precision = given["precision"]
-    if precision not in ("fp32", "bf16"):
-        raise unknown("precision", precision, ["fp32", "bf16"])
-    mode = given["mode"] or (
-        "replay" if (profile, precision) == ("book", "fp32") and not changes else "compute"
-    )
-    if mode not in MODES:
-        raise unknown("mode", mode, MODES)
-    batch_size = None if given["batch_size"] is None else _like(1, "batch_size", given["batch_size"])
-    results_dir = None if given["results_dir"] is None else str(given["results_dir"])
-    return Parameters(
-        profile,
-        mode,
-        str(given["device"]),
-        batch_size,
-        precision,
-        given["scheduler"],
-        results_dir,
-        values,
-        changes,
-    )
+    how = {name: given[name] for name in HOW_TO_RUN}
+    for name, like in {"device": "", "batch_size": 1, "results_dir": ""}.items():
+        if how[name] is not None:
+            how[name] = parsed(name, how[name], like)
+    as_recorded = how["profile"] == "book" and how["precision"] == "fp32" and not changes
+    how["mode"] = how["mode"] or ("replay" if as_recorded else "compute")
+    return Parameters(**how, values=values, changes=changes)
 
 
 def as_text(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def _like(default: Any, name: str, value: Any) -> Any:
-    """`value`, which may be text from a command line, in the type of `default`."""
-    if isinstance(default, list):
-        items = value if isinstance(value, list | tuple) else str(value).strip("[] ").split(",")
-        cleaned = [item.strip("'\" ") if isinstance(item, str) else item for item in items]
-        return [_like(default[0] if default else "", name, item) for item in cleaned if item != ""]
-    if isinstance(default, str):
-        return str(value)
-    try:
-        if isinstance(default, bool):
-            return _FLAGS[str(value).lower()]
-        number = type(default)(str(value))
-        if 0 <= number < float("inf"):
-            return number
-    except (KeyError, ValueError):
-        pass
-    wanted = {bool: "true or false", int: "a whole number, 0 or more", float: "a number, 0 or more"}
-    raise InputError(f"The parameter {name} must be {wanted[type(default)]}, not {value!r}.")
-
-
 def injected_names(cells: Iterable[str]) -> list[str]:
-    """The names that papermill's own cell assigns, given the sources of the cells run so far."""
+    """List the names that papermill's own cell assigns, given the sources of the cells run so far."""
     return [
         target.id
         for source in cells
