@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import subprocess
@@ -36,8 +37,13 @@ def test_list():
 def test_claims_prints_the_recorded_ledger():
     ledger = json.loads(run("claims", "--json").stdout)
     numbers = {(row["paper"], int(row["id"].rstrip(ascii_lowercase))) for row in ledger}
-    counts = {"transfer": 9, "wafer": 20, "bicam": 8, "ascent": 7, "fact": 9}
-    assert numbers == {(paper, n + 1) for paper, count in counts.items() for n in range(count)}
+    assert all(number == 1 or (paper, number - 1) in numbers for paper, number in numbers)
+    stated = [
+        (path.stem.removesuffix("_claims").removesuffix("_controls"), row["id"])
+        for path in (ROOT / "data/published").glob("*_claims.csv")
+        for row in csv.DictReader(path.read_text("utf-8").splitlines())
+    ]
+    assert sorted((row["paper"], row["id"]) for row in ledger) == sorted(stated)
     assert all(row["n"] for row in ledger if row["paper"] == "wafer" and row["id"] != "10")
     assert all(row["reason"] and (row["measured"] is None) == (row["verdict"] == "not run") for row in ledger)
     released = ["paper", "id", "claim", "published", "measured", "low", "high", "n", "verdict", "reason"]

@@ -9,17 +9,22 @@ import nbformat
 import pandas as pd
 import pytest
 import yaml
-from helpers import ROOT
+from bs4 import BeautifulSoup
+from helpers import ROOT, small_notebook
 from PIL import Image
 
 import xaibook as xb
 from xaibook import paths
 from xaibook.publish import digest, readme, site
-from xaibook.publish.colab import BRANCH, colab_address, self_installing
 from xaibook.publish.notebooks import chapters
+from xaibook.publish.pages import BRANCH, colab_address, self_installing
 from xaibook.report.published import read_published
+from xaibook.store.recording import paper_of
 
 WORKFLOW = ROOT / ".github/workflows/pages.yml"
+PAPERS = {
+    paper_of(path.stem.removesuffix("_claims")) for path in (ROOT / "data/published").glob("*_claims.csv")
+}
 REPOSITORY = {"url": "https://github.com/some/where/", "branch": "trunk"}
 
 
@@ -121,7 +126,7 @@ def test_the_recorded_ledger_is_fair_and_each_row_reads_alone():
     contradicted = ledger.query("verdict == 'contradicted'")
     assert len(contradicted.query("baseline == '' or source == 'ours' or fidelity == 'analogue'")) == 0
     headlines = ledger.query("headline")
-    assert set(headlines["paper"]) == set(digest.PAPER_TITLES) and "ours" not in set(headlines["source"])
+    assert set(headlines["paper"]) == PAPERS and "ours" not in set(headlines["source"])
     assert headlines.groupby("paper").size().max() <= 8
     assert not ledger["claim"].str.match(r"(Prediction \d: )?(It|Its|They|Their|Both|So)\b", case=False).any()
     assert ledger.query("outcome == 'not run'")["reason"].str.contains("xaibook run|(?i:no command)").all()
@@ -133,6 +138,24 @@ def test_the_readmes_findings_and_figure_are_the_ledgers():
     assert readme.with_findings(text, ledger) == text, "run: python -m xaibook.publish.readme"
     assert Image.open(ROOT / readme.FIGURE).info["Description"] == readme.description(ledger)
     assert readme.with_findings(text, ledger.assign(reading="0.12")) != text
+
+
+def test_a_new_paper_takes_its_title_and_its_readme_line_from_its_notebook(tmp_path, monkeypatch):
+    ledger = digest.gathered_ledger(paths.results_dir()).query("paper == 'bicam'").assign(paper="sixth")
+    notebook = small_notebook(tmp_path / "notebooks/sixth.ipynb")
+    monkeypatch.setattr(paths, "project_dir", lambda: tmp_path)
+    empty = "<!-- findings -->\n<!-- end of findings -->"
+    assert digest.paper_title("sixth") == "sixth"
+    assert "- **" not in readme.with_findings(empty, ledger)
+
+    content = notebook.read()
+    content.metadata["xaibook"] = {"paper": "A <b>sixth</b>", "readme": ["1a"]}
+    nbformat.write(content, notebook.path)
+    assert "- **A <b>sixth</b>.** “BiCAM's IoU on ImageNet" in readme.with_findings(empty, ledger)
+    page = BeautifulSoup(digest.ledger_html(ledger), "html.parser")
+    assert page.select_one("[data-paper=sixth] h3").text == "A <b>sixth</b>"
+    assert [option.text for option in page.select("[name=paper] option")] == ["All", "A <b>sixth</b>"]
+    assert len(page.select("tr[data-outcome]")) == len(ledger)
 
 
 def test_a_section_that_a_chapter_lacks_is_refused(monkeypatch):
@@ -147,10 +170,11 @@ def test_pages_can_quote_a_run_that_has_no_verdicts():
     found = digest.substitutions(digest.gathered_ledger(paths.results_dir()).iloc[:0])
     assert ">no verdict<" in found["verdict"]["wafer"]["1a"]
     assert found["measured"]["fact"]["3f"] == "(not measured)"
+    assert yaml.safe_load(yaml.safe_dump(found)) == found  # the build passes them on in _config.yml
 
 
 def test_each_paper_has_four_solved_exercises_from_a_changed_parameter_to_an_open_question():
-    questions = {paper: [] for paper in digest.PAPER_TITLES}
+    questions = {paper: [] for paper in PAPERS}
     for name, notebook in chapters().items():
         cells = notebook.read().cells
         tags = Counter(tag for cell in cells for tag in cell.metadata.get("tags", []))

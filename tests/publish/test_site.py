@@ -292,7 +292,8 @@ def test_the_front_page_gives_each_paper_verdicts_and_a_picture(page, stored):
     page.goto("index.html", wait_until="networkidle")
     quoted = re.findall(r'claim\.(\w+)\["(\w+)"\]', (ROOT / "book/index.md").read_text())
     assert page.locator(".xb-verdict").all_inner_texts() == [words(stored[each]) for each in quoted]
-    assert page.locator("article section section:has(figure img):has(.xb-verdict)").count() == 5
+    papers = {paper for paper, _ in stored}
+    assert page.locator("article section section:has(figure img):has(.xb-verdict)").count() == len(papers)
     page.locator(".xb-evidence").first.click()
     expect(page.locator(":target .xb-deciding")).to_have_text(stored[quoted[0]]["reading"])
     expect(page.locator(":target .xb-deciding")).to_be_in_viewport()

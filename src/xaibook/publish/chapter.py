@@ -11,7 +11,7 @@ import pandas as pd
 
 from xaibook import paths
 from xaibook.datasets.catalog import load_dataset
-from xaibook.errors import DataMissing, unknown
+from xaibook.errors import DataMissing, InputError, unknown
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.studies import Outcome, make_study
@@ -23,6 +23,7 @@ from xaibook.report import claims
 from xaibook.report.display import Shown
 from xaibook.report.ledger import ledger_table
 from xaibook.report.statistics import Estimate
+from xaibook.report.tables import table
 from xaibook.store.earlier import Earlier, lineage
 from xaibook.store.recording import (
     Recording,
@@ -33,6 +34,7 @@ from xaibook.store.recording import (
 )
 
 T = TypeVar("T")
+Measured = Estimate | Mapping[str, Estimate] | str
 
 
 class Chapter:
@@ -52,12 +54,13 @@ class Chapter:
         # IPython keeps the sources of the cells run so far in `In`: the only trace of a misspelt parameter.
         names = [*HOW_TO_RUN, *profiles["book"], *injected_names(namespace.get("In", []))]
         self._name = name
-        self._chosen = chosen = resolve(profiles, {each: namespace.get(each) for each in names})
+        self._chosen = chosen = resolve(profiles, {key: namespace.get(key) for key in names})
         self.parameters = SimpleNamespace(**chosen.values)
         self.mode = chosen.mode
         self._departures: dict[str, claims.Departure] = {}
         self._judged: dict[str, dict[str, Any]] = {}
         self._unshown: list[str] = []
+        self._numbers: dict[str, dict[int, int]] = {"Figure": {}, "Table": {}}
         if chosen.results_dir:
             check_replaceable(Path(chosen.results_dir))
         if self.mode != "replay":
@@ -99,17 +102,10 @@ class Chapter:
             work: Any number that grows with the run's time, for `--dry-run` to scale its estimate by.
             held_gigabytes: The data that the run holds in memory, beyond what it holds at `quick`.
         """
-        declared = Needs(
-            data=data,
-            weights=weights,
-            optional_weights=optional_weights,
-            example_weights=example_weights,
-            extras=extras,
-        )
-        declared.for_run(self._chosen).check()
+        Needs(data, weights, optional_weights, example_weights, extras).for_run(self._chosen).check()
 
     def choose(self, parameter: str, options: Mapping[str, T]) -> T:
-        """The option that a parameter names. Any other value is refused, with the nearest one."""
+        """Return the value that `options` holds for the value of `parameter`, and refuse any other."""
         value = self._chosen.values[parameter]
         if value not in options:
             raise unknown(parameter, value, options)
@@ -158,18 +154,18 @@ class Chapter:
         return self._run.study(make_study(kind, settings), keep)
 
     def command(self, **changes: Any) -> str:
-        """The command that computes this run, with any further parameters changed."""
+        """Return the shell command that computes this run, with the parameters in `changes` changed."""
         return self._chosen.command(self._name, **changes)
 
     def has_data(self, name: str, ids: Iterable[str] = ()) -> bool:
-        """Whether this machine has a data set, with the samples `ids`."""
+        """Return whether this machine has the data set `name`, with all of the samples `ids`."""
         try:
             return set(ids) <= set(load_dataset(name).ids)
         except DataMissing:
             return False
 
     def origin(self) -> str:
-        """Where the rows so far came from, as a sentence of Markdown."""
+        """Return a sentence of Markdown that says where the rows so far came from."""
         manifest = self._run.manifest()
         where = f"{manifest['hardware']}, torch {manifest['libraries']['torch']}"
         carried = ""
@@ -185,6 +181,57 @@ class Chapter:
             f"and took {took} to compute ({where}).{carried} Every statistic here is worked out afresh."
         )
 
+    def protocol(
+        self,
+        paper: Mapping[str, str],
+        ours: Mapping[str, str],
+        caption: str = "",
+        *,
+        smaller: Mapping[str, str | Sequence[str]] | None = None,
+        analogue: Mapping[str, str | Sequence[str]] | None = None,
+    ) -> Shown:
+        """Set the paper's settings beside this run's, and declare those that differ as `departs` does.
+
+        Args:
+            paper: The paper's value of each setting, in words.
+            ours: This run's value of the same settings.
+            caption: The table's caption.
+            smaller: For each departure to fewer samples or steps, its setting or a list of them. A claim's
+                row quotes this run's words for one setting, and "setting: words" for those of a list.
+            analogue: Likewise for another model or task, or a guessed protocol.
+
+        Returns:
+            The table, which marks each setting that departs.
+        """
+        if unmatched := set(paper) ^ set(ours):
+            raise InputError(f"Give the paper's value and ours of each setting: see {sorted(unmatched)}.")
+        marks = {}
+        for kind, departures in {"smaller": smaller, "analogue": analogue}.items():
+            for name, settings in (departures or {}).items():
+                listed = [settings] if isinstance(settings, str) else settings
+                if absent := set(listed) - set(ours):
+                    raise unknown("setting", min(absent), ours)
+                changed = [key for key in listed if ours[key] != paper[key]]
+                words = [ours[key] if key == settings else f"{key}: {ours[key]}" for key in changed]
+                self._departures[name] = claims.Departure("; ".join(words), analogue=kind == "analogue")
+                marks |= dict.fromkeys(changed, kind)
+        rows = [[key, paper[key], ours[key], marks.get(key)] for key in ours]
+        return table(rows, ["Setting", "The paper", "This run", "Departure"], caption)
+
+    def numbered(self, shown: Shown, paper: str = "") -> Shown:
+        """Number a figure or table, in the order of the calls. The same one keeps its number in a rerun.
+
+        Args:
+            shown: A figure or table from `xaibook.report`.
+            paper: Its counterpart in the paper, such as "Table 4", if it has one.
+
+        Returns:
+            A copy whose caption starts with, for example, "Table 2 (the paper's Table 4)."
+        """
+        numbers = self._numbers[shown.kind]
+        label = f"{shown.kind} {numbers.setdefault(hash(shown.html), len(numbers) + 1)}"
+        return shown.numbered(f"{label} (the paper's {paper})" if paper else label)
+
     def departs(self, *, smaller: Mapping[str, str], analogue: Mapping[str, str]) -> None:
         """Say how this run departs from the paper, under the names that the claims' `touched_by` uses.
 
@@ -198,7 +245,7 @@ class Chapter:
     def claim(
         self,
         name: str,
-        found: Estimate | Mapping[str, Estimate] | str,
+        found: Measured,
         *,
         beside: Mapping[str, Estimate] | None = None,
         baseline: claims.Baseline | None = None,
@@ -221,9 +268,20 @@ class Chapter:
         self._judged[name] = claims.ledger_row(self._name, stated, evidence, departures)
         self._unshown.append(name)
 
-    def verdicts(self) -> Shown:
-        """The rows of the claims judged since the last call. The book's links to a claim land on its row."""
-        names, self._unshown = list(dict.fromkeys(self._unshown)), []
+    def verdicts(self, evidence: Mapping[str, Measured] | None = None, *, seeds: int = 0) -> Shown:
+        """Show the rows of the claims judged since the last call. The book's links land on these rows.
+
+        Args:
+            evidence: Further claims to judge first: for each id, what `claim` takes as `found`.
+            seeds: How many training seeds the intervals of those count.
+
+        Returns:
+            The table, which has no rows at `quick`.
+        """
+        for name, measured in (evidence or {}).items():
+            self.claim(name, measured, seeds=seeds)
+        names = dict.fromkeys(self._unshown)
+        self._unshown = []
         rows = [] if self._chosen.profile == "quick" else [self._judged[name] for name in names]
         return ledger_table(claims.as_ledger(rows))
 
@@ -235,7 +293,10 @@ class Chapter:
     ) -> pd.DataFrame:
         """End the run, and save it in `results_dir`.
 
-        The arguments are those of `report.judge`, for a chapter that judges all its claims here at once.
+        Args:
+            evidence: For a chapter that judges all its claims here: each id's estimate, or why it has none.
+            departures: With `evidence`, each way in which the run is smaller than the paper's.
+            unaltered: With `evidence`, the claims that no departure touches.
 
         Returns:
             The ledger, which is empty at `quick` and in a chapter that has no claims.
@@ -258,4 +319,5 @@ class Chapter:
 
 
 def _short(commit: str | None) -> str:
-    return (commit or "unknown")[:7] + "-dirty" * (commit or "").endswith("-dirty")
+    commit = commit or "unknown"
+    return f"{commit[:7]}-dirty" if commit.endswith("-dirty") else commit[:7]

@@ -31,16 +31,18 @@ class Cost(NamedTuple):
 
 
 def pass_seconds(device: str) -> float:
-    """The best of a few timings of a gradient pass, through a small CNN and a small ViT at random weights."""
+    """Time a gradient pass through a small CNN and a small ViT at random weights: the best of four."""
     import timm
     import torch
 
     from xaibook.models.devices import choose_device, synchronise
 
-    place, total = choose_device(device), 0.0
+    place = choose_device(device)
+    total = 0.0
     images = torch.rand(4, 3, 224, 224, device=place, requires_grad=True)
     for name in ("resnet18", "vit_tiny_patch16_224"):
-        network, times = timm.create_model(name).eval().requires_grad_(False).to(place), []
+        network = timm.create_model(name).eval().requires_grad_(False).to(place)
+        times = []
         for _ in range(4):
             started = time.perf_counter()
             torch.autograd.grad(network(images).sum(), images)
@@ -51,29 +53,27 @@ def pass_seconds(device: str) -> float:
 
 
 def estimate(notebook: Notebook, parameters: Parameters, speed: float) -> Cost | None:
-    """From an empty cache, on a machine whose `pass_seconds` is `speed`. None if it was never measured."""
+    """Estimate a run from an empty cache where `pass_seconds` is `speed`. None if it was never measured."""
     stored = _stored()
     if (quick := stored["quick"].get(notebook.name)) is None:
         return None
     needs = notebook.needs(parameters)
     measured = "quick" if parameters.profile == "quick" else "book"
-    base = notebook.needs(notebook.resolve({"profile": measured, "mode": "compute"}))
+    work = needs.work / notebook.needs(notebook.resolve({"profile": measured, "mode": "compute"})).work
     slower = speed / stored["pass_seconds"]
     # Starting up and drawing gain little from more cores or a GPU.
     seconds = quick["seconds"] * max(slower, 0.7)
     if parameters.profile == "quick":
-        seconds *= (1 + needs.work / base.work) / 2
+        seconds *= (1 + work) / 2
     else:
-        seconds += (
-            _recorded_seconds(notebook) * stored["per_recorded_second"] * slower * needs.work / base.work
-        )
+        seconds += _recorded_seconds(notebook) * stored["per_recorded_second"] * slower * work
     return Cost(seconds, quick["gigabytes"] + needs.held_gigabytes)
 
 
 def costs_html() -> str:
     stored = _stored()
     rows = [
-        [name, f"{each['seconds']:.0f}", f"{each['gigabytes']:.1f}"] for name, each in stored["quick"].items()
+        [name, f"{run['seconds']:.0f}", f"{run['gigabytes']:.1f}"] for name, run in stored["quick"].items()
     ]
     return table(rows, ["Chapter", "Seconds", "Gigabytes"], f"On {stored['hardware']}.")._repr_html_()
 
@@ -94,13 +94,14 @@ def _measured(chapter: str, profile: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory(prefix="xaibook-") as folder:
         command = [sys.executable, "-m", "xaibook", "run", chapter, "--profile", profile, "--device", "cpu"]
         environment = os.environ | {"XAIBOOK_CACHE": str(Path(folder) / "cache")}
-        started, peak = time.perf_counter(), 0
+        started = time.perf_counter()
+        peak = 0
         run = psutil.Popen(
             command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
         while run.poll() is None:
             try:
-                peak = max(peak, sum(each.memory_info().rss for each in [run, *run.children(recursive=True)]))
+                peak = max(peak, sum(part.memory_info().rss for part in [run, *run.children(recursive=True)]))
             except psutil.NoSuchProcess:
                 continue
             time.sleep(0.2)
@@ -109,19 +110,16 @@ def _measured(chapter: str, profile: str) -> dict[str, float]:
     return {"seconds": round(time.perf_counter() - started, 1), "gigabytes": round(peak / 1e9, 2)}
 
 
-def _per_recorded_second(found: dict[str, Any]) -> float:
-    spent = {name: found["book"][name]["seconds"] - found["quick"][name]["seconds"] for name in _ANCHORS}
-    return statistics.geometric_mean(spent[name] / _recorded_seconds(chapters()[name]) for name in _ANCHORS)
-
-
 def main() -> None:
     from xaibook.models.devices import choose_device, hardware
 
-    found: dict[str, Any] = {"hardware": hardware(choose_device("cpu")), "pass_seconds": pass_seconds("cpu")}
-    found["quick"] = {name: _measured(name, "quick") for name in chapters()}
-    found["book"] = {name: _measured(name, "book") for name in _ANCHORS}
-    found["per_recorded_second"] = _per_recorded_second(found)
-    (paths.results_dir() / _FILE).write_text(json.dumps(found, indent=2) + "\n", "utf-8")
+    costs: dict[str, Any] = {"hardware": hardware(choose_device("cpu")), "pass_seconds": pass_seconds("cpu")}
+    costs["quick"] = {name: _measured(name, "quick") for name in chapters()}
+    costs["book"] = {name: _measured(name, "book") for name in _ANCHORS}
+    spent = {name: costs["book"][name]["seconds"] - costs["quick"][name]["seconds"] for name in _ANCHORS}
+    ratios = [spent[name] / _recorded_seconds(chapters()[name]) for name in _ANCHORS]
+    costs["per_recorded_second"] = statistics.geometric_mean(ratios)
+    (paths.results_dir() / _FILE).write_text(json.dumps(costs, indent=2) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from xaibook import paths
@@ -12,7 +13,7 @@ from xaibook.errors import DataMissing, WeightsUnavailable, XaibookError
 from xaibook.publish.parameters import Parameters
 
 Data = str | tuple[str, Mapping[str, Any]]
-_EXTRAS = {"clip": "transformers", "cluster": "distributed"}
+_EXTRAS = {"clip": "transformers", "cluster": "distributed"}  # any other is named after its module
 
 
 class Item(NamedTuple):
@@ -22,7 +23,7 @@ class Item(NamedTuple):
     fix: str = ""  # how to get it, if the run cannot start without that
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Needs:
     """See `Chapter.needs`."""
 
@@ -37,23 +38,25 @@ class Needs:
     def for_run(self, parameters: Parameters) -> "Needs":
         if parameters.mode == "replay":
             return Needs(example_weights=self.example_weights)
-        return replace(self, extras=[*self.extras, *["cluster"] * bool(parameters.scheduler)])
+        return replace(self, extras=[*self.extras, "cluster"]) if parameters.scheduler else self
 
     def items(self) -> Iterator[Item]:
-        """Each need, and whether this machine has it. No host is contacted."""
+        """Yield each need, and whether this machine has it. No host is contacted."""
+        from xaibook.publish.weights import on_hand  # imports torch
+
         yield from {item.name: item for item in map(_data_item, self.data)}.values()
         for name in self._networks():
-            yield Item("weights", name, "on hand" if _on_hand(name) else "downloaded on first use")
+            yield Item("weights", name, "on hand" if on_hand(name) else "downloaded on first use")
         for extra in dict.fromkeys(self.extras):
-            fix = "" if find_spec(_EXTRAS[extra]) else f'Run: pip install "xaibook[{extra}]"'
+            fix = "" if find_spec(_EXTRAS.get(extra, extra)) else f'Run: pip install "xaibook[{extra}]"'
             yield Item("extra", extra, "missing" if fix else "installed", fix)
 
     def check(self) -> None:
         """Raise one error that names all that is missing."""
-        from xaibook.publish.weights import check_reachable
+        from xaibook.publish.weights import check_reachable, on_hand
 
         fixes = [f"{item.name}: {item.fix}" for item in self.items() if item.fix]
-        for name in (each for each in self._networks() if not _on_hand(each)):
+        for name in filterfalse(on_hand, self._networks()):
             try:
                 check_reachable(name)
             except WeightsUnavailable as error:
@@ -67,12 +70,6 @@ class Needs:
     def _networks(self) -> list[str]:
         named = [*self.example_weights, *self.weights, *self.optional_weights]
         return list(dict.fromkeys(filter(None, named)))
-
-
-def _on_hand(name: str) -> bool:
-    from xaibook.publish.weights import on_hand  # imports torch
-
-    return on_hand(name)
 
 
 def _data_item(data: Data) -> Item:

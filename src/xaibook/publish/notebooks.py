@@ -16,6 +16,7 @@ from traitlets.config import Config
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError, unknown
 from xaibook.publish.needs import Needs
+from xaibook.publish.pages import has_tag
 from xaibook.publish.parameters import HOW_TO_RUN, Parameters, Profiles, resolve
 
 
@@ -27,22 +28,26 @@ class Notebook:
     def name(self) -> str:
         return self.path.stem
 
-    def read(self) -> Any:
+    def read(self) -> nbformat.NotebookNode:
         return nbformat.read(self.path, as_version=4)
 
     def title(self) -> str:
         return str(self.read().cells[0].source.splitlines()[0].lstrip("# "))
+
+    def about(self) -> dict[str, Any]:
+        """Read from the metadata the `paper`'s short title, and the claims that the `readme` quotes."""
+        return {"paper": self.name, "readme": [], **self.read().metadata.get("xaibook", {})}
 
     def headings(self) -> list[str]:
         texts = (cell.source for cell in self.read().cells if cell.cell_type == "markdown")
         return [line.lstrip("# ") for text in texts for line in text.splitlines() if line.startswith("#")]
 
     def is_live(self) -> bool:
-        """Whether it computes all that it shows each time it runs, and so has no rows and no claims."""
-        return any("live" in cell.metadata.get("tags", []) for cell in self.read().cells)
+        """Say whether it computes all that it shows each time it runs, and so has no rows and no claims."""
+        return any(has_tag(cell, "live") for cell in self.read().cells)
 
     def profiles(self) -> Profiles:
-        """The literal that the cell tagged `profiles` assigns."""
+        """Read the literal that the cell tagged `profiles` assigns."""
         statement: Any = ast.parse(self._tagged("profiles")).body[0]
         return ast.literal_eval(statement.value)
 
@@ -51,25 +56,21 @@ class Notebook:
         return resolve(self.profiles(), {**given, "mode": "compute"} if self.is_live() else given)
 
     def needs(self, parameters: Parameters) -> Needs:
-        """What the cell tagged `needs` declares at these parameters. It reads nothing but them."""
+        """Run the cell tagged `needs`, which reads nothing but the parameters."""
         declared: dict[str, Any] = {}
         names = {"p": SimpleNamespace(**parameters.values), "chapter": SimpleNamespace(needs=declared.update)}
         for cell in self.read().cells:
-            if "needs" in cell.metadata.get("tags", []):
+            if has_tag(cell, "needs"):
                 exec(cell.source, names)
         return Needs(**declared).for_run(parameters)
 
     def execute(self, parameters: Parameters, output: Path, *, show_steps: bool = False) -> None:
         """Run every cell, in the current folder. `output` is replaced only if all of them succeed."""
-        partial = output.with_suffix(".partial.ipynb")
-        self._execute(parameters, partial, show_steps)
-        partial.replace(output)
-
-    def _execute(self, parameters: Parameters, output: Path, show_steps: bool) -> None:
         import papermill  # slow to import, and `xaibook list` has no need of it
 
         from xaibook.publish.progress import ENGINE
 
+        partial = output.with_suffix(".partial.ipynb")
         how = {name: getattr(parameters, name) for name in HOW_TO_RUN}
         output.parent.mkdir(parents=True, exist_ok=True)
         logging.getLogger("papermill").setLevel(logging.ERROR)
@@ -78,7 +79,7 @@ class Notebook:
             with tempfile.TemporaryDirectory() as sockets:
                 executed = papermill.execute_notebook(
                     _literal(self.path),
-                    _literal(output),
+                    _literal(partial),
                     how | parameters.changes,
                     kernel_name="python3",
                     progress_bar=False,
@@ -95,14 +96,13 @@ class Notebook:
             raise XaibookError(f"{failure}: {error}. If memory ran out, lower batch_size.") from error
         for number, cell in enumerate(executed.cells, 1):
             # papermill takes sys.exit(0) for success.
-            if cell.cell_type == "code" and any(each.output_type == "error" for each in cell.outputs):
-                raise XaibookError(
-                    f"{failure}: cell {number} exited before the end. Remove its call to exit."
-                )
+            if cell.cell_type == "code" and any(shown.output_type == "error" for shown in cell.outputs):
+                raise XaibookError(f"{failure}: cell {number} exited before the end. Remove its exit call.")
+        partial.replace(output)
 
     def _tagged(self, tag: str) -> str:
         for cell in self.read().cells:
-            if tag in cell.metadata.get("tags", []):
+            if has_tag(cell, tag):
                 return str(cell.source)
         raise InputError(
             f"{self.path.name} has no cell tagged {tag!r}, so its parameters would have no effect."
@@ -110,7 +110,7 @@ class Notebook:
 
 
 def _literal(path: Path) -> str:
-    """papermill reads braces in a path as a template, and some prefixes as addresses."""
+    """Escape a path: papermill reads its braces as a template, and some prefixes as addresses."""
     return str(path.absolute()).replace("{", "{{").replace("}", "}}")
 
 

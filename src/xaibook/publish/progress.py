@@ -6,8 +6,9 @@ import time
 from typing import Any
 
 from jupyter_client.manager import AsyncKernelManager
+from nbformat import NotebookNode
 from papermill.clientwrap import PapermillNotebookClient
-from papermill.engines import NBClientEngine, papermill_engines
+from papermill.engines import NBClientEngine, NotebookExecutionManager, papermill_engines
 
 ENGINE = "xaibook"
 _BAR = re.compile(r"\r[^\r\n]*\n?|\x1b\[A")  # what tqdm writes
@@ -23,12 +24,12 @@ class _Manager(AsyncKernelManager):
 
 
 class _Client(PapermillNotebookClient):
-    def __init__(self, manager: Any, *, show_steps: bool, **options: Any) -> None:
+    def __init__(self, manager: NotebookExecutionManager, *, show_steps: bool, **options: Any) -> None:
         super().__init__(manager, kernel_manager_class=_Manager, on_cell_start=self._announce, **options)
         headings = {
-            index: found[-1]
+            index: titles[-1]
             for index, cell in enumerate(self.nb.cells)
-            if cell.cell_type == "markdown" and (found := re.findall(r"^## (.+)", cell.source, re.MULTILINE))
+            if cell.cell_type == "markdown" and (titles := re.findall(r"^## (.+)", cell.source, re.MULTILINE))
         }
         self.steps = {
             index: f"[{n}/{len(headings)}] {headings[index]}" for n, index in enumerate(headings, 1)
@@ -37,12 +38,14 @@ class _Client(PapermillNotebookClient):
         self.started = time.monotonic()
         self.logged = -float("inf")
 
-    def _announce(self, cell: Any, cell_index: int) -> None:
+    def _announce(self, cell: NotebookNode, cell_index: int) -> None:
         if self.show_steps and cell_index in self.steps:
             minutes, seconds = divmod(round(time.monotonic() - self.started), 60)
             print(f"{self.steps[cell_index]} (after {minutes}:{seconds:02})", file=sys.stderr)
 
-    def output(self, outs: list[Any], msg: Any, display_id: Any, cell_index: int) -> Any:
+    def output(
+        self, outs: list[NotebookNode], msg: dict[str, Any], display_id: str | None, cell_index: int
+    ) -> Any:
         content = msg["content"]
         if msg["msg_type"] == "stream" and content["name"] == "stderr":
             self._show(content["text"])
@@ -54,7 +57,7 @@ class _Client(PapermillNotebookClient):
 
     def _show(self, text: str) -> None:
         if not sys.stderr.isatty():
-            bars = [each.strip() for each in _BAR.findall(text) if "|" in each]
+            bars = [bar.strip() for bar in _BAR.findall(text) if "|" in bar]
             lines = _BAR.sub("", text).splitlines()
             if bars and time.monotonic() > self.logged + _LOG_SECONDS:
                 self.logged = time.monotonic()

@@ -7,19 +7,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from xaibook import paths
-from xaibook.publish.digest import PAPER_TITLES, gathered_ledger
+from xaibook.publish.digest import gathered_ledger, paper_title
+from xaibook.publish.notebooks import find_chapter
 from xaibook.report.ledger import complete, outcome_counts
 from xaibook.report.statistics import as_published
 
 FIGURE = ".github/outcomes.png"
-# For each paper: one of its own claims, and the test of ours that says most about it.
-_QUOTED = {
-    "transfer": ("2a", "1b"),
-    "wafer": ("1a", "19b"),
-    "bicam": ("1a", "1f"),
-    "ascent": ("2a", "3d"),
-    "fact": ("1a", "3f"),
-}
 _SECTION = re.compile(r"(?<=<!-- findings -->\n).*(?=<!-- end of findings -->)", re.DOTALL)
 _COLOURS = {
     "agrees": "#77AADD",
@@ -36,8 +29,9 @@ _COLOURS = {
 def with_findings(readme: str, ledger: pd.DataFrame) -> str:
     rows = {(row.paper, row.id): row for row in complete(ledger).itertuples()}
     lines = [
-        f"- **{PAPER_TITLES[paper]}.** " + " ".join(_sentence(rows[paper, claim]) for claim in claims)
-        for paper, claims in _QUOTED.items()
+        f"- **{paper_title(paper)}.** " + " ".join(_sentence(rows[paper, claim]) for claim in claims)
+        for paper in ledger["paper"].unique()
+        if (claims := find_chapter(paper).about()["readme"])
     ]
     picture = f'<img src="{FIGURE}" width="560" alt="{description(ledger)}">'
     return _SECTION.sub(lambda _: "\n".join([*lines, "", picture, ""]), readme)
@@ -56,7 +50,7 @@ def _sentence(row: Any) -> str:
 
 
 def _counts(ledger: pd.DataFrame) -> dict[str, dict[str, int]]:
-    return {PAPER_TITLES[paper]: outcome_counts(rows) for paper, rows in ledger.groupby("paper", sort=False)}
+    return {paper_title(paper): outcome_counts(rows) for paper, rows in ledger.groupby("paper", sort=False)}
 
 
 def description(ledger: pd.DataFrame) -> str:
@@ -68,16 +62,14 @@ def description(ledger: pd.DataFrame) -> str:
 
 
 def outcome_figure(ledger: pd.DataFrame) -> Figure:
-    counts = (
-        pd.DataFrame(_counts(ledger)).T.reindex(columns=list(_COLOURS)).dropna(axis=1, how="all").fillna(0)
-    )
+    counts = pd.DataFrame(_counts(ledger), index=list(_COLOURS)).dropna(how="all").fillna(0).T
     figure = Figure((7, 2.7), layout="constrained")
     axes = figure.subplots()
     starts = counts.cumsum(axis=1) - counts
     for outcome in counts:
         colour = _COLOURS[outcome]
         bars = axes.barh(counts.index, counts[outcome], left=starts[outcome], color=colour, label=outcome)
-        axes.bar_label(bars, [f"{each:.0f}" if each else "" for each in counts[outcome]], label_type="center")
+        axes.bar_label(bars, [f"{n:.0f}" if n else "" for n in counts[outcome]], label_type="center")
     axes.invert_yaxis()
     axes.set_xlabel("The paper's own claims")
     axes.spines[["top", "right"]].set_visible(False)
@@ -86,7 +78,8 @@ def outcome_figure(ledger: pd.DataFrame) -> Figure:
 
 
 def main() -> None:
-    ledger, readme = gathered_ledger(paths.results_dir()), paths.project_dir() / "README.md"
+    ledger = gathered_ledger(paths.results_dir())
+    readme = paths.project_dir() / "README.md"
     readme.write_text(with_findings(readme.read_text("utf-8"), ledger), "utf-8")
     outcome_figure(ledger).savefig(
         readme.parent / FIGURE, dpi=160, metadata={"Description": description(ledger)}

@@ -52,14 +52,14 @@ def _record(results: Path, name: str) -> None:
     if broken:
         raise XaibookError(
             f"Nothing was recorded, because {len(broken)} rows failed or lack weights. The first says: "
-            f"{broken[0]} Fix that and run again; the other rows are in the cache."
+            f"{broken[0]} Fix it and rerun; the other rows are in the cache."
         )
     recording.manifest["command"] += " --record"
     recording.write(paths.results_dir() / name)
 
 
 def dry_run(name: str, given: Mapping[str, Any]) -> tuple[str, bool]:
-    """What a run needs and would cost on this machine, as text, and whether it could start."""
+    """Describe what a run needs and would cost on this machine, and say whether it could start."""
     from xaibook.models.devices import choose_device, hardware
     from xaibook.publish.costs import estimate, pass_seconds
 
@@ -69,7 +69,9 @@ def dry_run(name: str, given: Mapping[str, Any]) -> tuple[str, bool]:
     items = list(notebook.needs(parameters).items())
     lines = [parameters.command(name), f"Device: {hardware(device)}", "Needs:" if items else "Needs nothing."]
     for item in items:
-        lines += [f"  {item.kind:9}{item.name:44} {item.state}", *[f"           {item.fix}"] * bool(item.fix)]
+        lines += [f"  {item.kind:9}{item.name:44} {item.state}"]
+        if item.fix:
+            lines += [f"           {item.fix}"]
     if cost := estimate(notebook, parameters, pass_seconds(parameters.device)):
         lines += [f"Time: about {_duration(cost.seconds)}, from an empty cache and without downloads"]
         lines += [f"Memory: about {cost.gigabytes:.1f} GB"]

@@ -1,4 +1,4 @@
-"""`xaibook build`: run every notebook, and bind the results and the manual into a site."""
+"""`xaibook build`: run every notebook, and build a site from the results and the manual."""
 
 import json
 import multiprocessing
@@ -16,16 +16,15 @@ import yaml
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError
 from xaibook.files import check_writable
-from xaibook.publish.colab import self_installing
 from xaibook.publish.costs import costs_html
 from xaibook.publish.digest import gathered_ledger, ledger_html, substitutions
 from xaibook.publish.notebooks import chapters, find_chapter
-from xaibook.publish.pages import as_page, summary_figure
+from xaibook.publish.pages import as_page, self_installing, summary_figure
 from xaibook.report.speed import speed_html
 
 # Lists the files of the last build, so that the next one removes those and no others.
 INVENTORY = ".xaibook-files"
-# Their terms let a site show them. Of COCO, a gallery takes only the photos that have a credit.
+# Their terms let a site show them. Of COCO, a gallery takes only the images that have a credit.
 PUBLISHABLE = ("wm811k", "coco")
 MOST_WORKERS = 4  # each holds a few gigabytes
 
@@ -43,15 +42,14 @@ def build_site(profile: str, out: Path, *, public: bool = False) -> Path:
         work = Path(temporary)
         book = _copy_sources(work)
         config = yaml.safe_load((book / "_config.yml").read_bytes())
-        copies = {
-            name: self_installing(each.read(), config["repository"]) for name, each in chapters().items()
-        }
+        repository = config["repository"]
+        originals = {name: notebook.read() for name, notebook in chapters().items()}
         _run_chapters(profile, work, _publishable_data(work) if public else paths.data_dir())
-        for name, copy in copies.items():
-            nbformat.write(copy, work / "notebooks" / f"{name}.ipynb")
+        for name, original in originals.items():
+            nbformat.write(self_installing(original, repository), work / "notebooks" / f"{name}.ipynb")
             executed = nbformat.read(book / f"{name}.ipynb", as_version=4)
             (work / f"figure-{name}.html").write_text(summary_figure(executed), "utf-8")
-            nbformat.write(as_page(executed, name, config["repository"]), book / f"{name}.ipynb")
+            nbformat.write(as_page(executed, name, repository), book / f"{name}.ipynb")
 
         ledger = gathered_ledger(work / "results")
         (work / "ledger.html").write_text(ledger_html(ledger), "utf-8")
@@ -60,15 +58,15 @@ def build_site(profile: str, out: Path, *, public: bool = False) -> Path:
         speed = json.loads((paths.results_dir() / "bench.json").read_bytes())
         (work / "speed.html").write_text(speed_html(speed), "utf-8")
         (work / "costs.html").write_text(costs_html(), "utf-8")
-        print("Binding the book", file=sys.stderr)
-        built = _bind(book)
+        print("Building HTML", file=sys.stderr)
+        built = _build_html(book)
         shutil.copytree(work / "notebooks", built / "notebooks")
         _install(built, out)
     return out / "index.html"
 
 
 def _publishable_data(work: Path) -> Path:
-    """A data folder from which no notebook can draw an image that may not be published."""
+    """Make a data folder from which no notebook can draw an image that may not be published."""
     (folder := work / "publishable").mkdir()
     for name in PUBLISHABLE:
         if (paths.data_dir() / name).is_dir():
@@ -77,7 +75,7 @@ def _publishable_data(work: Path) -> Path:
 
 
 def _run_chapters(profile: str, work: Path, data: Path) -> None:
-    """Replays run side by side, since each keeps about one core busy. Computations share a device."""
+    """Run replays side by side, as each keeps about one core busy, and computations in turn."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(cores, MOST_WORKERS) if profile == "book" else 1
     environment = {"XAIBOOK_DATA": str(data)}
@@ -111,17 +109,13 @@ def _copy_sources(work: Path) -> Path:
     return work / "book"
 
 
-def _bind(book: Path) -> Path:
+def _build_html(book: Path) -> Path:
     jupyter_book = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
-    done = subprocess.run(
-        [*jupyter_book, "build", "--warningiserror", "--keep-going", "--quiet", str(book)],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    command = [*jupyter_book, "build", "--warningiserror", "--keep-going", "--quiet", str(book)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         warnings = done.stderr.split("Traceback (most recent call last)")[0].strip() or done.stderr.strip()
-        raise XaibookError(f"Jupyter Book failed, and its warnings count as errors. Mend these:\n{warnings}")
+        raise XaibookError(f"Jupyter Book failed, and its warnings count as errors. Fix these:\n{warnings}")
     return book / "_build" / "html"
 
 

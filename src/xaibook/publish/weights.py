@@ -31,7 +31,7 @@ def check_reachable(name: str) -> None:
 
 
 def _repository(name: str) -> str | None:
-    """Its place on the model hub. None for a checkpoint, or a network that timm keeps elsewhere."""
+    """Find a network on the model hub. None for a checkpoint, or a network that timm keeps elsewhere."""
     if Path(name).expanduser().exists():
         return None
     if name in (google_vit.NAME, dino.NAME) or ("/" in name and "clip" in name.lower()):

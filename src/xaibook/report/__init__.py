@@ -21,7 +21,8 @@ from xaibook.report.gallery import gallery
 from xaibook.report.grids import agreement_plot, grid_plot
 from xaibook.report.ledger import ledger_table, verdict_list
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
-from xaibook.report.published import published, published_cells
+from xaibook.report.paired import by_method, leads
+from xaibook.report.published import beside_published, published, published_cells
 from xaibook.report.rank_diagram import rank_plot
 from xaibook.report.ranks import friedman_table, rank_agreement
 from xaibook.report.replicates import by_seed, detectable_gap, seed_estimate, seed_table
@@ -44,7 +45,9 @@ __all__ = [
     "anova_table",
     "attack_readings",
     "backbone_title",
+    "beside_published",
     "bootstrap",
+    "by_method",
     "by_seed",
     "class_name",
     "cohens_d",
@@ -65,6 +68,7 @@ __all__ = [
     "interval_plot",
     "judge",
     "lead",
+    "leads",
     "least",
     "ledger_table",
     "line_plot",

@@ -1,10 +1,14 @@
-"""The papers' own numbers."""
+"""The papers' own numbers, from data/published."""
+
+from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
 from xaibook import paths
 from xaibook.errors import unknown
+from xaibook.report.display import Shown
 from xaibook.report.names import backbone_title
+from xaibook.report.tables import published_value, table
 
 
 def read_published(name: str) -> pd.DataFrame:
@@ -15,16 +19,64 @@ def read_published(name: str) -> pd.DataFrame:
 
 
 def published(paper: str, metric: str) -> dict[tuple[str, str], float]:
-    """A paper's means by (backbone title, method). The backbone "all" holds what applies to every one,
-    and the method "" what belongs to the model alone.
+    """Read a paper's means. Where the authors' records and a summary differ, the records count.
 
-    Where the authors' records and a summary of the paper differ, the records count.
+    Args:
+        paper: The name of a file in data/published, such as "bicam".
+        metric: A value of its column `metric`.
+
+    Returns:
+        The means by (backbone title, method). The backbone "all" holds what applies to every one, and the
+        method "" what belongs to the model alone.
     """
     rows = published_cells(paper, metric).sort_values("source", key=lambda source: source == "records")
     return {(backbone_title(row.model), row.method): row.mean for row in rows.itertuples()}
 
 
 def published_cells(paper: str, metric: str) -> pd.DataFrame:
-    """The same as rows, each with its `model`, `method`, `mean`, `source` and, where known, `sd` and `n`."""
+    """Return the rows of `published(paper, metric)`: `model`, `method`, `mean`, `source`, `sd` and `n`."""
     rows = read_published(paper)
     return rows[rows["metric"] == metric]
+
+
+def beside_published(
+    rows: Iterable[Sequence[object]],
+    header: Sequence[str],
+    caption: str,
+    *,
+    paper: str,
+    metrics: Mapping[str, str],
+    methods: Mapping[str, tuple[str, str]],
+) -> Shown:
+    """Make a `table` in which a column "Paper" follows each column that has published values.
+
+    Args:
+        rows: Each row's name, and then its values.
+        header: The columns' names.
+        caption: The table's caption.
+        paper: The name of a file in data/published.
+        metrics: The published metric of each row that has one, by name; or of each such column.
+        methods: The published (backbone, method) of each column that has one; or of each such row.
+
+    Returns:
+        The table. A value that the file lacks shows as a dash.
+    """
+    rows = list(rows)
+    row_names = [str(row[0]) for row in rows]
+    if absent := {*metrics, *methods} - {*row_names, *header}:
+        raise unknown("row or column", min(absent), [*row_names, *header])
+
+    def lookup(row: str, column: str) -> float | None:
+        metric_name, method_name = (column, row) if column in metrics else (row, column)
+        if metric_name not in metrics or method_name not in methods:
+            return None
+        backbone, method = methods[method_name]
+        return published_value(published(paper, metrics[metric_name]), backbone_title(backbone), method)
+
+    columns = []
+    for column, *values in zip(header, *rows, strict=True):
+        columns.append([column, *values])
+        if column in metrics or column in methods:
+            columns.append(["Paper", *(lookup(row, column) for row in row_names)])
+    names, *cells = zip(*columns, strict=True)
+    return table(cells, names, caption)
