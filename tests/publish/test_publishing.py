@@ -143,12 +143,14 @@ def test_the_readmes_findings_and_figure_are_the_ledgers():
 def test_a_new_paper_takes_its_title_and_its_readme_line_from_its_notebook(tmp_path, monkeypatch):
     ledger = digest.gathered_ledger(paths.results_dir()).query("paper == 'bicam'").assign(paper="sixth")
     notebook = small_notebook(tmp_path / "notebooks/sixth.ipynb")
+    content = notebook.read()
+    content.metadata.pop("xaibook", None)
+    nbformat.write(content, notebook.path)
     monkeypatch.setattr(paths, "project_dir", lambda: tmp_path)
     empty = "<!-- findings -->\n<!-- end of findings -->"
     assert digest.paper_title("sixth") == "sixth"
     assert "- **" not in readme.with_findings(empty, ledger)
 
-    content = notebook.read()
     content.metadata["xaibook"] = {"paper": "A <b>sixth</b>", "readme": ["1a"]}
     nbformat.write(content, notebook.path)
     assert "- **A <b>sixth</b>.** “BiCAM's IoU on ImageNet" in readme.with_findings(empty, ledger)

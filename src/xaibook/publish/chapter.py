@@ -23,7 +23,7 @@ from xaibook.report import claims
 from xaibook.report.display import Shown
 from xaibook.report.ledger import ledger_table
 from xaibook.report.statistics import Estimate
-from xaibook.report.tables import table
+from xaibook.report.tables import Table, table
 from xaibook.store.earlier import Earlier, lineage
 from xaibook.store.recording import (
     Recording,
@@ -34,6 +34,7 @@ from xaibook.store.recording import (
 )
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Shown)
 Measured = Estimate | Mapping[str, Estimate] | str
 
 
@@ -189,7 +190,7 @@ class Chapter:
         *,
         smaller: Mapping[str, str | Sequence[str]] | None = None,
         analogue: Mapping[str, str | Sequence[str]] | None = None,
-    ) -> Shown:
+    ) -> Table:
         """Set the paper's settings beside this run's, and declare those that differ as `departs` does.
 
         Args:
@@ -205,7 +206,7 @@ class Chapter:
         """
         if unmatched := set(paper) ^ set(ours):
             raise InputError(f"Give the paper's value and ours of each setting: see {sorted(unmatched)}.")
-        marks = {}
+        marks: dict[str, str] = {}
         for kind, departures in {"smaller": smaller, "analogue": analogue}.items():
             for name, settings in (departures or {}).items():
                 listed = [settings] if isinstance(settings, str) else settings
@@ -218,7 +219,7 @@ class Chapter:
         rows = [[key, paper[key], ours[key], marks.get(key)] for key in ours]
         return table(rows, ["Setting", "The paper", "This run", "Departure"], caption)
 
-    def numbered(self, shown: Shown, paper: str = "") -> Shown:
+    def numbered(self, shown: S, paper: str = "") -> S:
         """Number a figure or table, in the order of the calls. The same one keeps its number in a rerun.
 
         Args:

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import pandas as pd
 
 from xaibook import paths
-from xaibook.errors import unknown
-from xaibook.report.display import Shown
+from xaibook.errors import InputError, unknown
 from xaibook.report.names import backbone_title
-from xaibook.report.tables import published_value, table
+from xaibook.report.tables import Table, published_value, table
 
 
 def read_published(name: str) -> pd.DataFrame:
@@ -47,12 +46,12 @@ def beside_published(
     paper: str,
     metrics: Mapping[str, str],
     methods: Mapping[str, tuple[str, str]],
-) -> Shown:
+) -> Table:
     """Make a `table` in which a column "Paper" follows each column that has published values.
 
     Args:
         rows: Each row's name, and then its values.
-        header: The columns' names.
+        header: The columns' names, which must all differ.
         caption: The table's caption.
         paper: The name of a file in data/published.
         metrics: The published metric of each row that has one, by name; or of each such column.
@@ -61,6 +60,8 @@ def beside_published(
     Returns:
         The table. A value that the file lacks shows as a dash.
     """
+    if len(set(header)) < len(header):
+        raise InputError(f"Give each column its own name, unlike in {list(header)}.")
     rows = list(rows)
     row_names = [str(row[0]) for row in rows]
     if absent := {*metrics, *methods} - {*row_names, *header}:
@@ -73,10 +74,10 @@ def beside_published(
         backbone, method = methods[method_name]
         return published_value(published(paper, metrics[metric_name]), backbone_title(backbone), method)
 
-    columns = []
+    columns = {}
     for column, *values in zip(header, *rows, strict=True):
-        columns.append([column, *values])
+        columns[column] = [column, *values]
         if column in metrics or column in methods:
-            columns.append(["Paper", *(lookup(row, column) for row in row_names)])
-    names, *cells = zip(*columns, strict=True)
-    return table(cells, names, caption)
+            columns[f"{column} paper"] = ["Paper", *(lookup(row, column) for row in row_names)]
+    titles, *cells = zip(*columns.values(), strict=True)
+    return table(cells, titles, caption, columns=list(columns))
