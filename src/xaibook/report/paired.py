@@ -10,7 +10,7 @@ from xaibook.report.comparisons import estimate
 from xaibook.report.names import method_title
 from xaibook.report.rows import select
 from xaibook.report.scores import Scores
-from xaibook.report.statistics import Estimate, seed_interval
+from xaibook.report.statistics import Estimate, seed_estimate
 
 MethodChoice = str | tuple[str, Mapping[str, Any]]
 
@@ -58,4 +58,4 @@ def leads(
         The mean of leader minus rival with its 95% interval, under names such as "Over AG-CAM on VOC".
     """
     gaps = {f"Over {method_title(rival)} {where}".strip(): values[leader] - values[rival] for rival in rivals}
-    return {name: seed_interval(gap) if gap.ndim == 2 else estimate(gap) for name, gap in gaps.items()}
+    return {name: seed_estimate(gap) if gap.ndim == 2 else estimate(gap) for name, gap in gaps.items()}
