@@ -101,6 +101,14 @@ def test_published_values_follow_their_columns_whichever_way_the_table_runs(chap
     assert list(frame["Noise paper"]) == [0.125, 0, 0]
 
 
+def test_a_column_gives_a_shared_n_once(chapter):
+    rows = [["A", LEAD, LEAD], ["B", LEAD, report.Estimate(0.2, 0.1, 0.3, 7)]]
+    table = report.beside_published(rows, ["", "IoU", "F1"], "", paper="mine", metrics={}, methods={})
+    assert table.header == ["", "IoU, n\xa0=\xa050", "F1"]
+    assert re.findall(r"n = (\d+)", table.html) == ["50", "7"]
+    assert list(table.to_frame()["IoU n"]) == [50, 50]
+
+
 @pytest.mark.parametrize(
     ("header", "message"), [(["", "IoUs", "F1"], "column 'IoU'"), (["", "IoU", "IoU"], "its own name")]
 )

@@ -7,7 +7,8 @@ import pandas as pd
 from xaibook import paths
 from xaibook.errors import InputError, unknown
 from xaibook.report.names import backbone_title
-from xaibook.report.tables import Table, published_value, table
+from xaibook.report.statistics import Estimate
+from xaibook.report.tables import Table, TableCell, published_value, table
 
 
 def read_published(name: str) -> pd.DataFrame:
@@ -58,7 +59,7 @@ def beside_published(
         methods: The published (backbone, method) of each column that has one; or of each such row.
 
     Returns:
-        The table. A value that the file lacks shows as a dash.
+        The table. A value that the file lacks shows as a dash, and a column's shared n in its heading.
     """
     if len(set(header)) < len(header):
         raise InputError(f"Give each column its own name, unlike in {list(header)}.")
@@ -76,8 +77,16 @@ def beside_published(
 
     columns = {}
     for column, *values in zip(header, *rows, strict=True):
-        columns[column] = [column, *values]
+        columns[column] = _with_shared_n(column, values)
         if column in metrics or column in methods:
             columns[f"{column} paper"] = ["Paper", *(lookup(row, column) for row in row_names)]
     titles, *cells = zip(*columns.values(), strict=True)
     return table(cells, titles, caption, columns=list(columns))
+
+
+def _with_shared_n(title: str, values: Sequence[object]) -> list[object]:
+    estimates = [value for value in values if isinstance(value, Estimate) and value.n]
+    if len(estimates) < len(values) or len(counts := {value.counts() for value in estimates}) != 1:
+        return [title, *values]
+    heading = f"{title}, {counts.pop()}".replace(" = ", "\xa0=\xa0")
+    return [heading, *(TableCell(value, value.brief()) for value in estimates)]
