@@ -154,7 +154,7 @@ def _backbone_panel(series: Mapping[str, Scores], backbone: str, published: Publ
     dots["marker"] = dots["series"].map(dict(zip(series, cycle(_MARKERS))))
     metric = first.entry
     gap = "\n" if len(metric.title) > 16 else " "  # a panel is narrow beside its methods' names
-    settings: dict[str, Any] = {"title": backbone, "ylabel": "Method (images scored)"}
+    settings: dict[str, Any] = {"title": backbone, "ylabel": "Method (images)"}
     settings["xlabel"] = f"{metric.title}{gap}({metric.better} is better)"
     if np.isfinite(metric.bounds).all():
         settings["xlim"] = _limits(np.array(metric.bounds))

@@ -65,20 +65,14 @@ def sampling_picture(
     Returns:
         The plot, with a panel for each level.
     """
-
-    def draw(places: np.ndarray, weights: np.ndarray, initial: np.ndarray, axes: Axes) -> None:
-        _draw_image(np.asarray(image), axes)
-        axes.scatter(*initial[patch].T, 7, "#888888", marker="+", linewidths=0.6)
-        axes.scatter(*places[patch].T, 90 * weights[patch].T, "#33BBEE", edgecolors="black", linewidths=0.4)
-        _outline(patch, math.isqrt(len(places)), axes)
-
     panels = []
     for title, level in levels.items():
         places, weights, initial = map(np.asarray, level)
         inside = np.average(((places[patch] >= 0) & (places[patch] <= 1)).all(-1), weights=weights[patch])
         alt = f"Sampling points, {title}: {inside:.0%} of the weight is in the image."
         settings = {"title": title, "xlim": (-0.3, 1.3), "ylim": (1.3, -0.3)}
-        panels.append(Panel(partial(draw, places, weights, initial), (2.4, 2.6), alt, settings))
+        draw = partial(_draw_points, np.asarray(image), patch, (places, weights, initial))
+        panels.append(Panel(draw, (2.4, 2.6), alt, settings))
     return plot(panels, caption, 220)
 
 
@@ -94,6 +88,14 @@ def _draw_concepts(
     if parts is not None:
         x, y = (np.asarray(parts) / image.shape[-1]).T
         axes.scatter(x, y, 12, "white", edgecolors="black")
+
+
+def _draw_points(image: np.ndarray, patch: int, level: Sequence[np.ndarray], axes: Axes) -> None:
+    places, weights, initial = (values[patch] for values in level)
+    _draw_image(image, axes)
+    axes.scatter(initial[..., 0], initial[..., 1], 7, "#888888", marker="+", linewidths=0.6)
+    axes.scatter(places[..., 0], places[..., 1], 90 * weights, "#33BBEE", edgecolors="black", linewidths=0.4)
+    _outline(patch, math.isqrt(len(level[0])), axes)
 
 
 def _draw_image(image: np.ndarray, axes: Axes) -> None:

@@ -53,7 +53,7 @@ def _draw_ranks(ranks: pd.Series, difference: float, axes: Axes) -> None:
     for column, ends in enumerate(_groups(ranks.to_numpy(), difference)):
         axes.plot([0.5 + count * (1.05 + 0.04 * column)] * 2, ends, color="black", linewidth=2.5)
     labels = [f"Critical difference, {difference:.1f}", *map(method_title, ranks.index)]
-    axes.set_yticks(range(-1, count), labels)[0].label1.set_style("italic")
+    axes.set_yticks(range(-1, count), labels)[0].label1.set_fontstyle("italic")
     axes.set(xlim=(0.5, None), ylim=(count - 0.5, -1.6), xticks=range(1, count + 1, 2))
     axes.tick_params(left=False)
     axes.grid(axis="y", color="#EEEEEE")
