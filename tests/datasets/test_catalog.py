@@ -6,12 +6,13 @@ from functools import partial
 import pytest
 import torch
 from helpers import random_images, small_cnn
+from study_helpers import cached
 from typer.testing import CliRunner
 
 import xaibook as xb
 from xaibook.cli import app
 from xaibook.datasets.catalog import DATASETS, count_on_hand, register_dataset
-from xaibook.experiments.training import make_training, train
+from xaibook.experiments.training import make_training
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +76,7 @@ def test_a_registered_data_set_is_trained_on_by_name():
 
     register_dataset("noise", load)
     network = "densenet", {"growth": 4, "depths": [1, 1, 1, 1]}
-    trained = train(make_training("Net", network, "noise", 0, {"steps": 1, "batch": 4}), progress=False)
+    trained = cached(make_training("Net", network, "noise", 0, {"steps": 1, "batch": 4}))
     assert trained.predictions["sample"].tolist() == ["test-0", "test-1", "test-2", "test-3"]
     assert trained.predictions["label"].tolist() == [0, 1, 0, 1]
 

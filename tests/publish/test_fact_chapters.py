@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from study_helpers import cached
 
 from xaibook.experiments.studies import make_study
-from xaibook.papers.fact.dictionary_study import from_cache
 from xaibook.publish.notebooks import chapters
 
 PAPER = chapters()["fact"].resolve({"profile": "paper"}).values
@@ -36,7 +36,7 @@ def test_one_step_of_the_paper_profile_at_random_weights(tmp_path, entry):
     settings = {"backbone": backbone | {"network": network, "pretrained": False}, "layer": layer}
     study = make_study("dictionary", settings | {"dictionary": recipe | {"steps": 1}})
     assert study.bcos().photos(training=True).ids == ["train"]
-    outcome = from_cache(torch.device("cpu"))(study)
+    outcome = cached(study)
     (row,) = outcome.tables["photos"].itertuples()
     assert (row.sample, row.label) == ("val", 1)
     assert row.logit_error < 1e-3

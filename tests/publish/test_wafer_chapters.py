@@ -8,7 +8,8 @@ from pytorch_grad_cam import GradCAM
 
 import xaibook as xb
 from xaibook import paths, report
-from xaibook.experiments.training import make_training, recorded_classifiers
+from xaibook.experiments.studies import recorded_outcomes
+from xaibook.experiments.training import make_training
 from xaibook.papers.wafer import networks
 from xaibook.publish.notebooks import chapters
 from xaibook.store.recording import read_recording
@@ -90,7 +91,7 @@ def test_both_chapters_train_the_same_networks(profile):
 
 
 def test_the_recorded_networks_keep_the_papers_grids():
-    recorded = recorded_classifiers(read_recording(paths.results_dir() / "wafer"))
+    recorded = recorded_outcomes(read_recording(paths.results_dir() / "wafer"))
     assert_grid(recorded["ViT (seed 42)"].model(), "rollout", {}, 16)
     for family, layer in {
         "Swin": "layers.3",
@@ -102,7 +103,7 @@ def test_the_recorded_networks_keep_the_papers_grids():
 
 def test_swins_insertion_area_is_what_the_grad_cam_library_and_a_plain_loop_give():
     network = (
-        recorded_classifiers(read_recording(paths.results_dir() / "wafer"))["Swin (seed 42)"].model().network
+        recorded_outcomes(read_recording(paths.results_dir() / "wafer"))["Swin (seed 42)"].model().network
     )
     images = torch.stack([each.image for each in xb.load_dataset("simulated_wafers")[:9]])
     with GradCAM(network, [network.layers[3]], lambda features: features.permute(0, 3, 1, 2)) as library:

@@ -12,12 +12,12 @@ import pandas as pd
 from xaibook import papers, paths
 from xaibook.datasets.catalog import load_dataset
 from xaibook.errors import DataMissing, InputError, unknown
-from xaibook.experiments.plan import make_plan
+from xaibook.experiments.plan import Data, Methods, Metrics, Models, make_plan
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.studies import Outcome, Study, make_study
 from xaibook.experiments.training import Configured, Trained, make_training
 from xaibook.models.devices import choose_device, hardware
-from xaibook.publish.needs import Data, Needs
+from xaibook.publish.needs import NamedData, Needs
 from xaibook.publish.parameters import HOW_TO_RUN, Profiles, injected_names, resolve
 from xaibook.report import claims
 from xaibook.report.display import Shown
@@ -84,7 +84,7 @@ class Chapter:
     def needs(
         self,
         *,
-        data: Sequence[Data] = (),
+        data: Sequence[NamedData] = (),
         weights: Sequence[str] = (),
         optional_weights: Sequence[str] = (),
         example_weights: Sequence[str] = (),
@@ -113,9 +113,20 @@ class Chapter:
         return options[value]
 
     def audit(
-        self, models: Any, methods: Any, metrics: Any, data: Any, n: int | None = None, **options: Any
+        self,
+        models: Models,
+        methods: Methods,
+        metrics: Metrics,
+        data: Data,
+        n: int | None = None,
+        **options: Any,
     ) -> pd.DataFrame:
-        """As `xaibook.audit`, with its `ids`, `targets`, `seed` and `curves`. A replay looks the rows up."""
+        """Return the long table of an audit. A replay looks the rows up.
+
+        Args:
+            models, methods, metrics, data, n: As `xaibook.audit` takes them. A model may also be `Trained`.
+            options: Its `ids`, `targets`, `seed` and `curves`.
+        """
         curves = options.pop("curves", False)
         options = {"precision": self._chosen.precision} | options
         return self._run.table(make_plan(models, methods, metrics, data, n, **options), curves)
@@ -148,9 +159,8 @@ class Chapter:
             The classifier, which `audit` takes as a model.
         """
         papers.load()
-        return cast(
-            Trained, self._run.study(make_training(title, network, data, seed, recipe, shapley), keep)
-        )
+        training = make_training(title, network, data, seed, recipe, shapley)
+        return cast(Trained, self._run.study(training, keep))
 
     def study(self, kind: str | type[Study], *, keep: bool = False, **settings: Any) -> Outcome:
         """Run an experiment that is no audit, unless the cache has it. A replay looks it up.

@@ -12,7 +12,7 @@ from xaibook.datasets.catalog import DATASETS, load_dataset
 from xaibook.errors import DataMissing, WeightsUnavailable, XaibookError
 from xaibook.publish.parameters import Parameters
 
-Data = str | tuple[str, Mapping[str, Any]]
+NamedData = str | tuple[str, Mapping[str, Any]]
 _EXTRAS = {"clip": "transformers", "cluster": "distributed"}  # any other is named after its module
 
 
@@ -27,7 +27,7 @@ class Item(NamedTuple):
 class Needs:
     """See `Chapter.needs`."""
 
-    data: Sequence[Data] = ()
+    data: Sequence[NamedData] = ()
     weights: Sequence[str] = ()
     optional_weights: Sequence[str] = ()
     example_weights: Sequence[str] = ()
@@ -72,7 +72,7 @@ class Needs:
         return list(dict.fromkeys(filter(None, named)))
 
 
-def _data_item(data: Data) -> Item:
+def _data_item(data: NamedData) -> Item:
     name, options = (data, {}) if isinstance(data, str) else data
     title = f"{name} ({options['split']})" if "split" in options else name
     try:

@@ -123,6 +123,7 @@ def paper_recordings(chapter: str, apart_from: str = "") -> dict[str, Recording]
     names = [
         name for name in recorded_chapters() if paper_of(name) == paper_of(chapter) and name != apart_from
     ]
+    names.sort(key=lambda name: name == chapter)  # the last is asked first, and knows what its own rows took
     return {name: read_intact(paths.results_dir() / name) for name in names}
 
 
