@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from xaibook import papers
-from xaibook.experiments import parts
+from xaibook.experiments import context
 from xaibook.experiments.context import Context, Recheck
 from xaibook.experiments.runs import LiveRun
 from xaibook.experiments.studies import make_study
@@ -61,7 +61,7 @@ def assert_same(found, expected, tolerance=1e-3):
 
 
 if __name__ == "__main__":
-    parts.PART_SIZE, saved, save = 4, [], PartCache.save
+    context.PART_SIZE, saved, save = 4, [], PartCache.save
 
     def fatal(*given):
         saved.append(save(*given))

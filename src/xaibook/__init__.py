@@ -23,27 +23,6 @@ if TYPE_CHECKING:
     from xaibook.papers.fact.traces import Fact
     from xaibook.publish.chapter import Chapter
 
-__all__ = [
-    "Chapter",
-    "ConceptModel",
-    "Dataset",
-    "Fact",
-    "Outcome",
-    "Sample",
-    "Study",
-    "XaibookError",
-    "audit",
-    "audit_report",
-    "concept_consistency",
-    "explain",
-    "load_dataset",
-    "load_model",
-    "register_dataset",
-    "register_network",
-    "score",
-    "train_shapley",
-]
-
 # Imported on first use: torch takes seconds to load, and the command line rarely needs it.
 _HOMES = {
     "Chapter": "publish.chapter",
@@ -65,6 +44,7 @@ _HOMES = {
     "score": "metrics.score",
     "train_shapley": "experiments.shapley",
 }
+__all__ = list(_HOMES)
 sys.meta_path.append(MovedModules())
 
 

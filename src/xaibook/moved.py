@@ -1,16 +1,19 @@
-"""Keep importing the dotted paths that a released manual names, now that their modules lie elsewhere."""
+"""Keep importing the dotted paths that a released manual names, although their modules lie elsewhere."""
 
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_FACT_STUDIES = ("bcos", "consistency", "deletion", "dictionary", "naming")
 MOVED = {
     "xaibook.models.bcosify": "xaibook.papers.fact.bcosify",
     "xaibook.models.families": "xaibook.papers.transfer.families",
     "xaibook.models.networks": "xaibook.papers.wafer.networks",
-    **{f"xaibook.experiments.{name}_study": f"xaibook.papers.fact.{name}_study" for name in _FACT_STUDIES},
+    "xaibook.experiments.bcos_study": "xaibook.papers.fact.bcos_study",
+    "xaibook.experiments.consistency_study": "xaibook.papers.fact.consistency_study",
+    "xaibook.experiments.deletion_study": "xaibook.papers.fact.concept_studies",
+    "xaibook.experiments.dictionary_study": "xaibook.papers.fact.dictionary_study",
+    "xaibook.experiments.naming_study": "xaibook.papers.fact.concept_studies",
 }
 
 

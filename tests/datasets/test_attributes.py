@@ -17,8 +17,7 @@ from torchvision.transforms.v2 import functional as transforms
 import xaibook as xb
 from xaibook.datasets.attributes import CUB_ATTRIBUTES
 from xaibook.errors import DataMissing, InputError
-from xaibook.papers.ascent.batches import concept_targets
-from xaibook.papers.ascent.views import View, patches_of
+from xaibook.papers.ascent.batches import View, concept_targets, patches_of
 
 SPLITS = "train", "val", "test"
 GROUPS = {2: "has_bill_shape::dagger", 11: "has_wing_color::brown", 219: "has_size::small_(5_-_9_in)"}

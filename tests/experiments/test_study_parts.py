@@ -11,7 +11,7 @@ from helpers import ROOT, random_images, run
 from study_helpers import BACKBONE, STUDIES, assert_same, cached, outcomes
 
 from xaibook import paths
-from xaibook.experiments import parts, studies
+from xaibook.experiments import context, studies
 from xaibook.experiments.context import Context
 from xaibook.models import fitting
 from xaibook.papers.fact import autoencoder as dictionary
@@ -24,7 +24,7 @@ from xaibook.store.snapshots import PartCache, Snapshots
 
 @pytest.fixture
 def new_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(parts, "PART_SIZE", 4)
+    monkeypatch.setattr(context, "PART_SIZE", 4)
     return lambda: monkeypatch.setenv("XAIBOOK_CACHE", str(tmp_path / "other"))
 
 

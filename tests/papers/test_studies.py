@@ -14,11 +14,10 @@ from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.studies import make_study, recorded_outcomes
 from xaibook.experiments.training import make_training
 from xaibook.experiments.verify import verify
-from xaibook.papers.ascent.batches import Feed
+from xaibook.papers.ascent.batches import Feed, View
+from xaibook.papers.ascent.measures import score_images
 from xaibook.papers.ascent.model import ConceptModel
-from xaibook.papers.ascent.scores import score_images
 from xaibook.papers.ascent.study import ConceptStudy
-from xaibook.papers.ascent.views import View
 from xaibook.publish.notebooks import chapters
 from xaibook.store.recording import Recording, read_recording
 

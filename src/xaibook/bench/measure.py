@@ -21,7 +21,7 @@ from xaibook.models.anatomy import find_target_layer
 from xaibook.models.devices import fast_in_bf16, hardware, synchronise
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
-from xaibook.store import provenance
+from xaibook.store.recording import commit, libraries
 
 FORMAT_VERSION = 1
 BATCH_SIZES = (1, 2, 4, 8, 16)
@@ -78,8 +78,8 @@ def measure(
         "images": count,
         "size": size,
         "hardware": hardware(pixels.device),
-        "commit": provenance.commit(),
-        "libraries": provenance.libraries() | {"quantus": version("quantus")},
+        "commit": commit(),
+        "libraries": libraries() | {"quantus": version("quantus")},
         "peer_batch_sizes": {work.__name__: size for work, size in sizes.items()},
         "workloads": workloads,
         "more_workloads": more,

@@ -5,7 +5,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from tqdm import tqdm
 
 from xaibook import paths
 from xaibook.datasets.sample import Dataset, Sample
-from xaibook.errors import InputError, WeightsUnavailable, XaibookError
+from xaibook.errors import InputError, WeightsUnavailable
 from xaibook.experiments.plan import Data, Methods, Metrics, Models, Plan, Targets, make_plan
 from xaibook.experiments.training import Trained
 from xaibook.experiments.worker import Worker, unscored
@@ -235,8 +234,6 @@ def _connect(scheduler: str | None, device: str, batch_size: int) -> "AbstractCo
     if scheduler is None:
         choose_device(device)
         return nullcontext()
-    if find_spec("distributed") is None:
-        raise XaibookError('A scheduler needs Dask. Run: pip install "dask[distributed]"')
     from xaibook.experiments.cluster import connect
 
     return connect(scheduler, device, batch_size)

@@ -1,17 +1,20 @@
-"""What a study runs with: the device, the cache, and the data and outcomes that the run has met."""
+"""What a study runs with: the device, the cache, the run's data and outcomes, and work in resumable parts."""
 
 import json
 import random
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pandas as pd
 import torch
+from torch import nn
+from tqdm import tqdm
 
 from xaibook import paths
 from xaibook.datasets.catalog import DATASETS, load_dataset
@@ -23,11 +26,14 @@ from xaibook.models.devices import BatchLimit, hardware, ieee_fp32
 from xaibook.seeding import fingerprint
 from xaibook.store import studies as store
 from xaibook.store.recording import failed_rows
-from xaibook.store.snapshots import PartCache, Snapshots
+from xaibook.store.snapshots import PartCache, PartResult, Snapshots
 from xaibook.store.table import options_text
 
 BATCH = 16  # where no caller has chosen one, and for whatever must not depend on that choice
 T = TypeVar("T")
+PART_SIZE = 128  # images. It is fixed, so that a study resumes under any batch size.
+Part = tuple[Any, ...]  # data sets and plain values
+Work = Callable[..., PartResult]  # called as work(model, *part, context)
 
 
 @dataclass
@@ -128,6 +134,11 @@ class Context:
             context.parts.clear()
         return study.outcome_class(*stored, study)
 
+    def timed(self, compute: Callable[[], PartResult]) -> tuple[PartResult, float]:
+        """Call `compute`, again with a smaller batch size if memory runs out. Also return its seconds."""
+        started = time.perf_counter()
+        return self.limit.attempt(compute), time.perf_counter() - started
+
     def _compute(self, study: Study) -> store.StoredStudy:
         started = time.perf_counter()
         with torch.inference_mode(False), nullcontext() if study.allows_tf32 else ieee_fp32():
@@ -171,3 +182,58 @@ class Recheck(Context):
     def fresh_rows(self, study: Study) -> Tables:
         with torch.inference_mode(False), ieee_fp32():
             return study.recheck(self)
+
+
+def resumed(key: object, compute: Callable[[], PartResult], context: Context) -> PartResult:
+    """Compute one part on this machine, unless an interrupted run of the study has."""
+    name = fingerprint(key)
+    if (result := context.parts.load(name)) is None:
+        result, seconds = context.timed(compute)
+        context.parts.save(name, result, seconds)
+    return result
+
+
+def in_parts(
+    label: str, work: Work, model: nn.Module, parts: Sequence[Part], context: Context
+) -> list[PartResult]:
+    """Return `work(model, *part, context)` for each part, from the cache, the cluster or this machine.
+
+    Within a study, `label`, the weights and the part must decide the result. So `work` seeds its own draws.
+    """
+    weights = fingerprint(*model.state_dict().values()) if context.parts.study else ""
+    keys = [
+        fingerprint(label, weights, [x.ids if isinstance(x, Dataset) else x for x in part]) for part in parts
+    ]
+    results = {i: result for i, key in enumerate(keys) if (result := context.parts.load(key)) is not None}
+    missing = {i: part for i, part in enumerate(parts) if i not in results}
+    finished = _compute_parts(work, model, missing, context)
+    bar = tqdm(desc=label, total=len(parts), initial=len(results), unit="part", leave=False)
+    with closing(finished), bar:
+        for i, result, seconds in finished:
+            context.parts.save(keys[i], result, seconds)
+            results[i] = result
+            bar.update()
+    return [results[i] for i in range(len(parts))]
+
+
+def _compute_parts(
+    work: Work, model: nn.Module, parts: Mapping[int, Part], context: Context
+) -> Generator[tuple[int, PartResult, float], None, None]:
+    if parts and context.scheduler:
+        from xaibook.experiments.cluster import connect  # it needs the extra `cluster`
+
+        with connect(context.scheduler, context.worker_device, context.batch_size) as cluster:
+            context.cluster_hardware.add(cluster.hardware)
+            yield from cluster.run_parts(work, model, parts)
+        return
+    for number, part in parts.items():
+        yield number, *context.timed(partial(work, model.to(context.device), *part, context))
+
+
+def split(data: Dataset, size: int | None = None) -> list[Dataset]:
+    size = size or PART_SIZE
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def joined(results: Sequence[PartResult], name: str) -> pd.DataFrame:
+    return pd.concat([result[name] for result in results], ignore_index=True)

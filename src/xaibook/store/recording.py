@@ -1,9 +1,12 @@
-"""A run's results on disk: named Parquet tables, the ledger, weights, and a manifest of them all."""
+"""A run's results on disk: Parquet tables, the ledger, weights, and a manifest with their provenance."""
 
 import hashlib
 import json
+import platform
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -157,3 +160,37 @@ def _damaged(folder: Path, error: Exception) -> XaibookError:
 
 def _write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
+
+
+_LIBRARIES = (
+    "xaibook",
+    "torch",
+    "torchvision",
+    "timm",
+    "captum",
+    "grad-cam",
+    "numpy",
+    "scipy",
+    "scikit-learn",
+    "pillow",
+    "pycocotools",
+)
+
+
+def commit() -> str | None:
+    """The checkout's commit, with "-dirty" if its code or notebooks differ from it. None outside git."""
+    if not (paths.project_dir() / ".git").exists():
+        return None
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments], cwd=paths.project_dir(), text=True).strip()
+
+    try:
+        changed = git("status", "--porcelain", "src", "notebooks", "data/published")
+        return git("rev-parse", "HEAD") + ("-dirty" if changed else "")
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def libraries() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}

@@ -24,12 +24,11 @@ from xaibook.experiments.training import SPLITS, Training, rounded_weights
 from xaibook.models.devices import fast_in_bf16
 from xaibook.models.fitting import Schedule, TrainConfig, fit
 from xaibook.models.model import parameter_count
-from xaibook.papers.ascent.batches import Feed, concept_targets
+from xaibook.papers.ascent.batches import Feed, View, concept_targets
 from xaibook.papers.ascent.fusion import Form, PyramidSource
 from xaibook.papers.ascent.heads import BottleneckHead
+from xaibook.papers.ascent.measures import VIEWS, score_images
 from xaibook.papers.ascent.model import ConceptModel, Head, load_backbone
-from xaibook.papers.ascent.scores import VIEWS, score_images
-from xaibook.papers.ascent.views import View
 from xaibook.seeding import derive_seed, global_seed
 from xaibook.store.snapshots import Snapshots
 

@@ -1,7 +1,8 @@
-"""The study that makes a B-cos classifier of a data set, beside a standard one."""
+"""The study that makes a B-cos classifier beside a standard one, and the passes that the studies share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,17 @@ from xaibook import settings
 from xaibook.datasets.catalog import load_dataset, source
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, unknown
-from xaibook.experiments.context import BATCH, Context, Recheck
+from xaibook.experiments.context import BATCH, Context, Recheck, in_parts, split
 from xaibook.experiments.studies import Outcome, Study, Tables
 from xaibook.experiments.training import rounded_weights
+from xaibook.models.kernels import fast_kernels
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
 from xaibook.papers.fact.bcos import BcosNetwork
 from xaibook.papers.fact.bcos_zoo import PUBLISHED, load_bcos
 from xaibook.papers.fact.bcosify import absorb_biases, converted_resnet, distil
-from xaibook.papers.fact.passes import batches, map_in_parts
 from xaibook.seeding import derive_seed, global_seed
+from xaibook.store.snapshots import PartResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,3 +175,38 @@ def _predictions(
     top, predicted = logits.max(1)
     answers = {"predicted": np.array(classes)[predicted.numpy()], "logit": top.numpy()}
     return pd.DataFrame({"sample": data.ids, "network": name, "label": labels, **answers})
+
+
+Readout = Callable[[Any, Tensor], Tensor]  # from a model and images to a row for each image
+
+
+def batches(data: Dataset, context: Context, size: int | None = None) -> Iterator[tuple[Tensor, list[Any]]]:
+    """Yield images and their labels, by default in the context's batch size."""
+    for samples in data.batches(size or context.batch_size):
+        images = torch.stack([sample.image for sample in samples]).to(context.device)
+        yield images.contiguous(memory_format=torch.channels_last), [sample.label for sample in samples]
+
+
+@torch.no_grad()
+def map_batches(
+    function: Callable[[Tensor], Tensor], data: Dataset, context: Context, size: int | None = None
+) -> tuple[Tensor, list[Any]]:
+    """Return `function` of every image, on the CPU, and the labels."""
+    parts = [(function(images).cpu(), labels) for images, labels in batches(data, context, size)]
+    return torch.cat([values for values, _ in parts]), [label for _, labels in parts for label in labels]
+
+
+def map_in_parts(
+    label: str, readout: Readout, model: nn.Module, data: Dataset, context: Context, size: int | None = None
+) -> tuple[Tensor, list[Any]]:
+    """Do as `map_batches`, in parts that resume and that a cluster can share."""
+    parts = in_parts(label, partial(_part, readout, size), model, [(part,) for part in split(data)], context)
+    return torch.cat([part["values"] for part in parts]), [y for part in parts for y in part["labels"]]
+
+
+def _part(
+    readout: Readout, size: int | None, model: nn.Module, data: Dataset, context: Context
+) -> PartResult:
+    with fast_kernels(model):
+        values, labels = map_batches(partial(readout, model), data, context, size)
+    return {"values": values, "labels": labels}

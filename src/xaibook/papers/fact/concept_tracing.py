@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from xaibook.datasets.sample import Dataset
-from xaibook.experiments.context import Context
-from xaibook.experiments.parts import in_parts, split
+from xaibook.experiments.context import Context, in_parts, split
 from xaibook.papers.fact.baselines import Craft, Crp
+from xaibook.papers.fact.bcos_study import batches, map_batches
 from xaibook.papers.fact.measures import LEAST_IMAGES, count_for_share, on_grid, top_images
-from xaibook.papers.fact.passes import batches, map_batches
 from xaibook.seeding import derive_seed, global_seed
 from xaibook.store.snapshots import PartResult
 

@@ -15,11 +15,11 @@ from torch.nn import functional
 
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import DataMissing, InputError
-from xaibook.experiments.context import Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed
+from xaibook.experiments.context import Context, Recheck, in_parts, joined, resumed
 from xaibook.experiments.studies import Outcome, Tables
 from xaibook.models import dino
 from xaibook.models.loading import load_model
+from xaibook.papers.fact.bcos_study import map_batches, map_in_parts
 from xaibook.papers.fact.concept_tracing import ALL, ConceptSource, Selection, Tracer, by_image
 from xaibook.papers.fact.dictionary_study import OnBackbone
 from xaibook.papers.fact.measures import (
@@ -32,7 +32,6 @@ from xaibook.papers.fact.measures import (
     region_means,
     top_images,
 )
-from xaibook.papers.fact.passes import map_batches, map_in_parts
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 from xaibook.store.snapshots import PartResult
 

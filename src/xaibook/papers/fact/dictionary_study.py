@@ -13,14 +13,12 @@ from xaibook import settings
 from xaibook.datasets.resized import keeping_resized
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
-from xaibook.experiments.context import BATCH, Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, resumed, split
+from xaibook.experiments.context import BATCH, Context, Recheck, in_parts, joined, resumed, split
 from xaibook.experiments.studies import Outcome, Study, Tables, make_study
 from xaibook.papers.fact.autoencoder import Dictionary, train_sae, training_vectors
 from xaibook.papers.fact.bcos import six_channels
-from xaibook.papers.fact.bcos_study import BcosStudy, round_and_save
+from xaibook.papers.fact.bcos_study import BcosStudy, batches, map_batches, round_and_save
 from xaibook.papers.fact.measures import count_for_share, label_entropy, matched_cosines
-from xaibook.papers.fact.passes import batches, map_batches
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 from xaibook.store.snapshots import PartResult

@@ -16,8 +16,7 @@ from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import DataMissing
 from xaibook.experiments import training
 from xaibook.experiments.audit import audit_samples
-from xaibook.experiments.context import Context, Recheck
-from xaibook.experiments.parts import in_parts, joined, split
+from xaibook.experiments.context import Context, Recheck, in_parts, joined, split
 from xaibook.experiments.plan import Plan, make_plan
 from xaibook.experiments.studies import Outcome, Study, Tables
 from xaibook.experiments.training import Training
