@@ -68,9 +68,12 @@ def test_every_recorded_study_has_todays_key():
 def test_only_the_digit_with_a_failed_row_is_tried_again(monkeypatch):
     seen, method = [], MetricStudy.method
 
-    def flaky(name, given, sample):
-        seen.extend([sample.id] * (name == "mask"))
-        return (lambda *_: 1 / 0) if name == "mask" and len(seen) == 2 else method(name, given, sample)
+    def flaky_mask(model, images, targets):
+        seen.append(images.sum().item())
+        return 1 / 0 if len(seen) == 2 else method("mask", {})(model, images, targets)
+
+    def flaky(name, given):
+        return flaky_mask if name == "mask" else method(name, given)
 
     monkeypatch.setattr(MetricStudy, "method", staticmethod(flaky))
     with pytest.warns(UserWarning, match="1 rows of the metric_trial study failed.*ZeroDivisionError"):
@@ -85,7 +88,7 @@ def test_only_the_digit_with_a_failed_row_is_tried_again(monkeypatch):
 
 @pytest.mark.slow
 def test_a_map_that_quantus_refuses_is_no_failure(monkeypatch):
-    def never_positive(name, given, sample):
+    def never_positive(name, given):
         return lambda model, images, targets: -1 - images
 
     monkeypatch.setattr(MetricStudy, "method", staticmethod(never_positive))
