@@ -123,11 +123,11 @@ class MetricStudy(Study):
         maps = [(_title(name, given), self.method(name, given)) for name, given in self.maps]
         metrics = [_metric(name, given) for name, given in self.metrics]
         plan = make_plan(module, maps, metrics, test_set, seed=self.seed)
-        work = partial(self._score_digit, replace(plan, models={}, data=None))  # each part is sent its own
+        work = partial(self._score_one, replace(plan, models={}, data=None))  # each part is sent its own
         parts = [(digit,) for digit in split(test_set, 1)]
         return in_parts(f"Trying the metrics on {self._name()}", work, module, parts, device)
 
-    def _score_digit(self, plan: Plan, module: nn.Module, digit: Dataset, device: torch.device) -> PartResult:
+    def _score_one(self, plan: Plan, module: nn.Module, digit: Dataset, device: torch.device) -> PartResult:
         (sample,) = digit
         model = load_model(self._classifier_of(module, sample)).to(device)
         model.true_mask = sample.mask  # type: ignore[assignment]
