@@ -119,6 +119,6 @@ def test_a_released_entry_is_found_and_a_damaged_one_stays_until_its_successor_i
     assert file.read_text() == altered
 
     file.write_text("{")
-    monkeypatch.setattr(MetricStudy, "_score_one", None)  # its parts outlived the failed write
+    monkeypatch.setattr(MetricStudy, "_score_one", lambda *_: 1 / 0)  # its parts outlived the failed write
     assert_same(outcomes("trial"), [first], 0)
     assert json.loads(file.read_text())["facts"]["correct"] == first.facts["correct"]
