@@ -16,7 +16,7 @@ from torch import nn
 
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import XaibookError, describe
-from xaibook.experiments.context import Context, Part, Work
+from xaibook.experiments.context import Context, PartArgs, Work
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.worker import Worker, unscored
 from xaibook.models.devices import choose_device, hardware, ieee_fp32
@@ -73,7 +73,7 @@ class _StudyHost(WorkerPlugin):
         return Context(choose_device(self.device), self.batch_size)
 
     @ieee_fp32()
-    def run(self, part: Part) -> tuple[PartResult, float]:
+    def run(self, part: PartArgs) -> tuple[PartResult, float]:
         return self.context.timed(partial(self.work, self.model.to(self.context.device), *part, self.context))
 
 
@@ -156,7 +156,7 @@ class Cluster:
             yield RemoteWorker(plan, self.hardware, self.batch_size, queue)
 
     def run_parts(
-        self, work: Work, model: nn.Module, parts: Mapping[int, Part]
+        self, work: Work, model: nn.Module, parts: Mapping[int, PartArgs]
     ) -> Iterator[tuple[int, PartResult, float]]:
         """Yield each part's number, result and seconds."""
         host = _StudyHost(work, copy.deepcopy(model).cpu(), self.device, self.batch_size)

@@ -32,7 +32,7 @@ from xaibook.store.table import options_text
 BATCH = 16  # where no caller has chosen one, and for whatever must not depend on that choice
 T = TypeVar("T")
 PART_SIZE = 128  # images. It is fixed, so that a study resumes under any batch size.
-Part = tuple[Any, ...]  # data sets and plain values
+PartArgs = tuple[Any, ...]  # data sets and plain values
 Work = Callable[..., PartResult]  # called as work(model, *part, context)
 
 
@@ -194,7 +194,7 @@ def resumed(key: object, compute: Callable[[], PartResult], context: Context) ->
 
 
 def in_parts(
-    label: str, work: Work, model: nn.Module, parts: Sequence[Part], context: Context
+    label: str, work: Work, model: nn.Module, parts: Sequence[PartArgs], context: Context
 ) -> list[PartResult]:
     """Return `work(model, *part, context)` for each part, from the cache, the cluster or this machine.
 
@@ -217,7 +217,7 @@ def in_parts(
 
 
 def _compute_parts(
-    work: Work, model: nn.Module, parts: Mapping[int, Part], context: Context
+    work: Work, model: nn.Module, parts: Mapping[int, PartArgs], context: Context
 ) -> Generator[tuple[int, PartResult, float], None, None]:
     if parts and context.scheduler:
         from xaibook.experiments.cluster import connect  # it needs the extra `cluster`
