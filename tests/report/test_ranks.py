@@ -10,8 +10,7 @@ from scipy import stats
 
 from xaibook import report
 from xaibook.report.comparisons import median_interval
-from xaibook.report.rank_diagram import _groups
-from xaibook.report.ranks import critical_difference
+from xaibook.report.significance import _groups, critical_difference
 
 METHODS = ["saliency", "grad_cam", "rise", "lime", "random"]
 

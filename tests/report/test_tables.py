@@ -10,7 +10,7 @@ from scipy import stats
 from xaibook import paths, report
 from xaibook.report import Estimate
 from xaibook.report.claims import as_ledger
-from xaibook.report.latex import escape
+from xaibook.report.tables import escape
 from xaibook.store.recording import read_ledger
 
 AWKWARD = r'[a] 5% & $x_1^2$ #{b} ~ \input{c} <d> "e" --f'

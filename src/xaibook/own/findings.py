@@ -11,8 +11,8 @@ import pandas as pd
 
 from xaibook.explainers.catalog import CONTROLS
 from xaibook.report.names import method_title
-from xaibook.report.ranks import rank_agreement
 from xaibook.report.scores import Scores
+from xaibook.report.significance import rank_agreement
 from xaibook.report.statistics import Estimate, extreme, rounded
 from xaibook.store.table import decode_settings
 

@@ -12,10 +12,10 @@ from xaibook import paths
 from xaibook.errors import InputError
 from xaibook.publish.notebooks import find_chapter
 from xaibook.report.claims import as_ledger
+from xaibook.report.display import render
 from xaibook.report.ledger import anchor, badge, chip, complete, ledger_table, tally
 from xaibook.report.outcomes import OUTCOMES, VERDICTS
 from xaibook.report.published import read_published
-from xaibook.report.templating import render
 from xaibook.store.recording import compute_minutes, paper_of, read_ledger, read_manifest, recorded_chapters
 
 

@@ -1,23 +1,36 @@
 """From the long table to statistics, claims, tables and figures. Nothing here imports torch."""
 
-from xaibook.report.charts import dot_plot, interval_plot, line_plot
+from xaibook.report.charts import agreement_plot, dot_plot, grid_plot, interval_plot, line_plot
 from xaibook.report.claims import Baseline, judge
-from xaibook.report.comparisons import bootstrap, cohens_d, estimate, lead, least, pairwise_estimate, rate
-from xaibook.report.concept_pictures import concept_picture, sampling_picture
-from xaibook.report.detectors import attack_readings, detection, detection_curve, detection_gap
-from xaibook.report.explorer import deletion_explorer
+from xaibook.report.comparisons import (
+    attack_readings,
+    bootstrap,
+    cohens_d,
+    detection,
+    detection_curve,
+    detection_gap,
+    estimate,
+    lead,
+    least,
+    pairwise_estimate,
+    rate,
+)
 from xaibook.report.figures import drawing
-from xaibook.report.gallery import gallery
-from xaibook.report.grids import agreement_plot, grid_plot
 from xaibook.report.ledger import ledger_table, verdict_list
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
-from xaibook.report.paired import by_method, leads
+from xaibook.report.pictures import concept_picture, deletion_explorer, gallery, sampling_picture
 from xaibook.report.published import beside_published, published, published_cells
-from xaibook.report.rank_diagram import rank_plot
-from xaibook.report.ranks import friedman_table, rank_agreement
 from xaibook.report.rows import by_seed, correct, over_seeds, select, with_seeds
-from xaibook.report.scores import Scores
-from xaibook.report.significance import anova_table, detectable_gap, paired_table, seed_table
+from xaibook.report.scores import Scores, by_method, leads
+from xaibook.report.significance import (
+    anova_table,
+    detectable_gap,
+    friedman_table,
+    paired_table,
+    rank_agreement,
+    rank_plot,
+    seed_table,
+)
 from xaibook.report.statistics import Estimate, seed_estimate
 from xaibook.report.tables import Table, published_table, ranking_table, score_table, status_table, table
 

@@ -1,9 +1,28 @@
-"""HTML that Jupyter, Colab and the book all show. Text is escaped where it enters."""
+"""HTML that Jupyter, Colab and the book all show. A template escapes every value that is not `Markup`."""
 
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from xaibook.report.templating import render
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("xaibook", "templates"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def render(template: str, /, **values: object) -> Markup:
+    """Fill `templates/<template>` with `values`."""
+    return Markup(_TEMPLATES.get_template(template).render(values))
+
+
+def macros(template: str) -> Any:
+    """Return the macros of `templates/<template>`, as attributes to call."""
+    return _TEMPLATES.get_template(template).module
 
 
 @dataclass(frozen=True, repr=False)

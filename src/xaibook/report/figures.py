@@ -17,8 +17,7 @@ from matplotlib.text import Text
 
 from xaibook.errors import InputError
 from xaibook.files import check_writable, replacing
-from xaibook.report.display import Shown
-from xaibook.report.templating import render
+from xaibook.report.display import Shown, render
 
 WIDTH = 4.1  # of a panel in inches, at which 9-point text is readable on a phone
 _THEME = {

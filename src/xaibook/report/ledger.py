@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from xaibook.report.claims import COLUMNS, NUMBERS
+from xaibook.report.display import macros
 from xaibook.report.outcomes import NOT_CARRIED, OUTCOMES, in_words
 from xaibook.report.statistics import Estimate, as_published
 from xaibook.report.tables import Table, TableCell
-from xaibook.report.templating import macros
 
 _NONE = "This run gives no verdicts: the quick profile has too few images for any."
 _GROUPS = ["Headline claims", "The paper's other claims", "Our own tests, which are in no paper's tally"]

@@ -1,7 +1,7 @@
 """One metric's rows of the long table, ready to be averaged, compared and ranked."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations, product
 from typing import Any
@@ -13,9 +13,9 @@ from xaibook.errors import InputError
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.metrics.catalog import METRICS, MetricEntry
 from xaibook.report.comparisons import estimate, median_interval, rate, rate_gap_interval
-from xaibook.report.names import backbone_title, backbone_titles
-from xaibook.report.rows import TRAINING, at_settings, images_by_seeds
-from xaibook.report.statistics import UNBOUNDED, Bounds, Estimate, extreme
+from xaibook.report.names import backbone_title, backbone_titles, method_title
+from xaibook.report.rows import TRAINING, at_settings, images_by_seeds, select
+from xaibook.report.statistics import UNBOUNDED, Bounds, Estimate, extreme, seed_estimate
 from xaibook.store.table import decode_settings
 
 BackboneMethod = tuple[str, str]
@@ -174,3 +174,52 @@ def _of_hits(
         return binomial(hits.to_numpy(), level)
     # Hits that never vary would get no width from their spread alone.
     return estimate(hits, level=level).clipped(bounds).covering(binomial(cells.to_numpy().mean(1), level))
+
+
+MethodChoice = str | tuple[str, Mapping[str, Any]]
+
+
+def by_method(
+    table: pd.DataFrame, metric: str, methods: Iterable[str] | Mapping[str, MethodChoice], **settings: Any
+) -> pd.DataFrame:
+    """Set methods' scores side by side. A degenerate map scores as the random control does.
+
+    Args:
+        table: A long table of one backbone, or of its seeds by `with_seeds`.
+        metric: The metric's name.
+        methods: Their names; or, under a title for each, a name or a pair (name, settings).
+        settings: The metric's settings.
+
+    Returns:
+        A row for each sample, and a column for each method.
+    """
+    if table["model"].nunique() > 1:
+        raise InputError("The table has several models. Keep one, or gather its seeds by with_seeds.")
+    control = ["random"] if "random" in set(table["method"]) else []
+    columns = {}
+    for title, method in methods.items() if isinstance(methods, Mapping) else ((m, m) for m in methods):
+        scores = Scores(select(table, [method, *control]), metric, **settings)
+        columns[title] = scores.values(scores.backbones[0], method if isinstance(method, str) else method[0])
+    return pd.DataFrame(columns)
+
+
+def leads(
+    values: pd.DataFrame | Mapping[str, pd.Series | pd.DataFrame],
+    leader: str,
+    rivals: Iterable[str],
+    where: str = "",
+) -> dict[str, Estimate]:
+    """Estimate one method's or model's lead over each rival, paired by sample, as `Chapter.claim` takes it.
+
+    Args:
+        values: Each one's scores by sample, as from `by_method`, or its table of images by seeds, as from
+            `by_seed`. Negate scores of which lower is better. For a hit rate, use `Scores.gap`.
+        leader: The one whose lead it is.
+        rivals: The others.
+        where: Words that end each name, such as "on VOC".
+
+    Returns:
+        The mean of leader minus rival with its 95% interval, under names such as "Over AG-CAM on VOC".
+    """
+    gaps = {f"Over {method_title(rival)} {where}".strip(): values[leader] - values[rival] for rival in rivals}
+    return {name: seed_estimate(gap) if gap.ndim == 2 else estimate(gap) for name, gap in gaps.items()}
