@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from xaibook.explainers.catalog import read_defaults
@@ -19,11 +19,12 @@ class MetricEntry:
     function: str  # "module.function" in this folder; empty for a caller's own metric
     title: str
     family: str
-    better: Direction  # at the default settings; see `direction`
+    better: Direction  # at the default settings, or at those given to `at`
     bounds: tuple[float, float]
     is_hit_rate: bool = False  # mostly 0 or 1, so that its mean needs a binomial interval
     version: int = 1  # raise it whenever the value or a default changes: it is part of every stored key
     unsteady: bool = False  # rounding in a map moves its value, so `verify` allows it a wider tolerance
+    is_reversed: bool = False  # set by `at`, when `better` is the opposite of the default settings' direction
 
     @property
     def defaults(self) -> Mapping[str, Any]:
@@ -34,9 +35,14 @@ class MetricEntry:
         reversals = sum(
             name in self.defaults and settings.get(name) == value for name, value in _REVERSING.items()
         )
-        if reversals % 2 == 0:
+        if reversals % 2 == self.is_reversed:
             return self.better
         return "lower" if self.better == "higher" else "higher"
+
+    def at(self, settings: Mapping[str, Any]) -> "MetricEntry":
+        """Return a copy whose `better` holds at these settings. Its `direction` still answers for any."""
+        better = self.direction(settings)
+        return replace(self, better=better, is_reversed=self.is_reversed ^ (better != self.better))
 
 
 METRICS = {
