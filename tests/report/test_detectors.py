@@ -42,6 +42,12 @@ def test_attacks_are_averaged_and_a_photo_with_a_gap_is_counted():
         report.detection([1, 2], [1])
 
 
+@pytest.mark.parametrize("function", [report.detection, report.detection_curve])
+def test_a_misspelt_measure_is_refused(function):
+    with pytest.raises(xb.XaibookError, match="Did you mean 'auroc'"):
+        function([1, 2], [3, 4], "AUROC")
+
+
 def test_a_gap_reads_each_score_in_its_better_direction():
     clean = np.arange(4.0)
     backwards, blind = (clean, clean - 10), (clean, clean)

@@ -97,7 +97,9 @@ def test_the_settings_decide_which_way_is_better(metric, settings, better):
     table = table_of(saliency=[0.8, 0.81, 0.83], random=[0.4] * 3).assign(metric=metric, settings=text)
     scores = report.Scores(table, metric, **settings)
     best = "saliency" if better == "higher" else "random"
-    assert scores.entry.better == better
+    assert scores.entry.better == scores.entry.direction(settings) == better
+    assert scores.entry.direction({}) == METRICS[metric].better
+    assert scores.entry.at(settings).at({}) == METRICS[metric]
     assert next(iter(scores.ranking("resnet50"))) == scores.block("resnet50").mean().idxmax() == best
     assert scores.beating("resnet50", "random") == ([best] if best == "saliency" else [])
     assert f"{better} is better" in report.score_table(scores).caption

@@ -10,7 +10,7 @@ from scipy import stats
 from xaibook import paths, report
 from xaibook.report import Estimate
 from xaibook.report.claims import as_ledger
-from xaibook.report.tables import escape
+from xaibook.report.tables import escape_latex
 from xaibook.store.recording import read_ledger
 
 AWKWARD = r'[a] 5% & $x_1^2$ #{b} ~ \input{c} <d> "e" --f'
@@ -99,8 +99,8 @@ def test_a_readers_text_stays_text_in_every_form():
     page = BeautifulSoup(table.html, "html.parser")
     assert [tag.text for tag in page.select("th, td, p")] == [AWKWARD] * 3
     assert table.to_frame().to_dict("list") == {AWKWARD: [AWKWARD]}
-    assert str(table).count(AWKWARD) == table.to_latex().count(escape(AWKWARD)) == 3
-    assert escape(AWKWARD) == (
+    assert str(table).count(AWKWARD) == table.to_latex().count(escape_latex(AWKWARD)) == 3
+    assert escape_latex(AWKWARD) == (
         r"{}[a] 5\% \& \$x\_1\textasciicircum{}2\$ \#\{b\} \textasciitilde{} \textbackslash{}input\{c\} "
         r"$<$d$>$ \texttt{\char34}e\texttt{\char34} -{}-f"
     )

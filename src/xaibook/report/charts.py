@@ -34,12 +34,9 @@ def interval_plot(marks: Iterable[Mark], axis: Label, caption: str = "") -> Plot
 
     Args:
         marks: (panel, row, series, estimate, published value or None) for each dot. A series that is a
-            method has its colour, and a control is grey.
+            method has its colour, and a control is grey. Panels, rows and series keep their first order.
         axis: The label of the x axis, whose range all panels then share, or a label for each panel.
         caption: The text under the figure.
-
-    Returns:
-        The plot, with panels, rows and series in the order of their first mark.
     """
     frame = _frame(marks, _MARK_FIELDS)
     size = (WIDTH, 1.7 + 0.16 * frame["panel"].value_counts().max())
@@ -54,15 +51,12 @@ def interval_plot(marks: Iterable[Mark], axis: Label, caption: str = "") -> Plot
 def dot_plot(
     scores: Scores | Mapping[str, Scores], published: Published | None = None, caption: str = ""
 ) -> Plot:
-    """Draw each method's mean and 95% confidence interval, with the controls in grey.
+    """Draw each method's mean and 95% confidence interval, in a panel for each backbone. Controls are grey.
 
     Args:
         scores: One metric's scores, or any number of them by label, each drawn with its own marker.
         published: A paper's values by (backbone, method), drawn as hollow marks beside the first scores.
         caption: The text under the figure.
-
-    Returns:
-        The plot, with a panel for each backbone.
     """
     series = {"This run": scores} if isinstance(scores, Scores) else scores
     backbones = next(iter(series.values())).backbones
@@ -78,7 +72,7 @@ def line_plot(
     doubling: bool = False,
     small: bool = False,
 ) -> Plot:
-    """Draw a line for each series, with its intervals as a band.
+    """Draw a line for each series, with its intervals as a band. Panels and series keep their first order.
 
     Args:
         points: (panel, series, x, estimate) for each point.
@@ -87,9 +81,6 @@ def line_plot(
         caption: The text under the figure.
         doubling: Make x a log axis.
         small: Fit three panels in a row.
-
-    Returns:
-        The plot, with panels and series in the order of their first point.
     """
     frame = _frame(points, ["panel", "series", "x", "estimate"])
     size = (2.7, 2.6) if small else (WIDTH, 3.1)
@@ -171,7 +162,7 @@ def _draw_methods(dots: pd.DataFrame, scores: Scores, axes: Axes) -> None:
     for y, dot in enumerate(dots.drop_duplicates("row").itertuples()):
         labels.append(method_title(dot.row) + (f" ({dot.estimate.n})" if dot.estimate.n else ""))
         if not dot.estimate.n:
-            reason = why_empty(scores.cell(dot.panel, dot.row)["status"])
+            reason = why_empty(scores, dot.panel, dot.row)
             axes.text(0.02, y, reason, transform=axes.get_yaxis_transform(), va="center", style="italic")
         elif dot.row in CONTROLS and dots["series"].nunique() == 1:
             axes.vlines(dot.mean, -0.5, y, CONTROL_GREY, linewidth=0.7, alpha=0.6, zorder=0)
@@ -253,14 +244,9 @@ def _legend(axes: Axes, keys: Mapping[str, Line2D], columns: int = 3) -> None:
 
 
 def grid_plot(scores: Scores, caption: str = "") -> Plot:
-    """Draw each method's mean on each backbone as a shaded cell, with its 95% confidence interval.
+    """Draw each method's mean in `scores` on each backbone as a shaded cell, in which darker is better.
 
-    Args:
-        scores: One metric's scores.
-        caption: The text under the figure, to which a key is added.
-
-    Returns:
-        The plot, in which darker is better.
+    A cell also gives its 95% confidence interval. `caption` starts the caption.
     """
     cells = {name: [scores.mean(backbone, name) for backbone in scores.backbones] for name in scores.methods}
     listed = "; ".join(
@@ -277,15 +263,12 @@ def grid_plot(scores: Scores, caption: str = "") -> Plot:
 
 
 def agreement_plot(pairs: Mapping[tuple[str, str], Estimate], label: str, caption: str = "") -> Plot:
-    """Draw correlations as a shaded triangle.
+    """Draw correlations as a shaded triangle, in which a value is bold if its interval excludes 0.
 
     Args:
         pairs: The correlation for each pair of names.
         label: The title, which names the correlation.
         caption: The text under the figure, to which a key is added.
-
-    Returns:
-        The plot, in which a value is bold if its interval excludes 0.
     """
     names = list(dict.fromkeys(name for pair in pairs for name in pair))
     listed = "; ".join(f"{a} and {b} {estimate.brief()}" for (a, b), estimate in pairs.items() if estimate.n)

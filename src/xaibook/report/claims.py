@@ -65,7 +65,7 @@ class Departure(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    """See `Chapter.claim`."""
+    """What a chapter measured for one claim: see `Chapter.claim`."""
 
     measured: Estimate | Mapping[str, Estimate] | str
     beside: Mapping[str, Estimate] = field(default_factory=dict)
@@ -96,16 +96,13 @@ def judge(
     departures: Sequence[str],
     unaltered: Collection[str] = (),
 ) -> pd.DataFrame:
-    """Judge all the claims in data/published/<paper>_claims.csv at once. `Chapter.claim` says more of each.
+    """Return the ledger of all the claims in data/published/<paper>_claims.csv. See also `Chapter.claim`.
 
     Args:
         paper: The paper's name. With "_controls" after it, the claims that its second chapter tests.
         evidence: For each claim's id, its estimate, or a sentence that says why it was not run.
         departures: Each way in which the run is smaller than the paper's.
         unaltered: The claims that no departure touches, such as a count of parameters.
-
-    Returns:
-        The ledger, with a row for each claim.
     """
     claims = read_claims(paper)
     require_all(paper, claims, evidence)
@@ -240,7 +237,8 @@ def _shortfall(criterion: Criterion, measured: Estimate, seeds: int, counted: st
     noun = "seeds" if seeds > 1 else counted
     if count < 2 or math.isnan(measured.low):
         return f"Rerun with at least ten {noun}, to estimate how many would decide it."
-    effect = criterion.planned_effect(measured)
+    seen = min(abs(measured.mean - end) for end in criterion.allowed)
+    effect = seen if math.isnan(criterion.effect) else criterion.effect
     draws = needed(measured, count, effect)
     # More seeds leave the images' share of the variance as it is.
     about = "At least" if seeds > 1 else "About"

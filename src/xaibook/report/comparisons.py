@@ -9,46 +9,36 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from xaibook.errors import InputError
+from xaibook.errors import InputError, unknown
 from xaibook.report.rows import images_by_seeds
-from xaibook.report.statistics import (
-    Estimate,
-    extreme,
-    mean_interval,
-    resample,
-    satterthwaite,
-    seed_estimate,
-    t_interval,
-)
+from xaibook.report.statistics import Estimate, extreme, resample, satterthwaite, seed_estimate, t_interval
 from xaibook.store.table import decode_settings
+
+DetectionMeasure = Literal["auroc", "aupr"]
 
 
 def estimate(values: ArrayLike, classes: ArrayLike | None = None, level: float = 0.95) -> Estimate:
-    """Average values, with Student's confidence interval.
+    """Return the mean of some values, with Student's confidence interval. NaNs count as `not_ok`.
 
     Args:
-        values: One for each sample. Those from `with_seeds` get an interval that counts the training seeds.
+        values: One for each sample. From `with_seeds` or `by_seed`, they get an interval that counts seeds.
         classes: Each sample's class, to average the classes' means. For hits, that is balanced accuracy.
         level: The confidence level.
-
-    Returns:
-        The mean. NaNs count as `not_ok`.
     """
     if (cells := images_by_seeds(values)) is not None:
         labels = images_by_seeds(classes)
         return seed_estimate(cells, level) if labels is None else _balanced_over_seeds(cells, labels, level)
-    values = np.asarray(values, dtype=float)
-    plain = mean_interval(values, level)
+    plain = seed_estimate(values, level)
     if classes is None or not plain.n:
         return plain
-    groups = pd.Series(values).groupby(np.asarray(classes)).agg(["mean", "var", "count"]).query("count > 0")
+    by_class = pd.Series(np.asarray(values, dtype=float)).groupby(np.asarray(classes))
+    groups = by_class.agg(["mean", "var", "count"]).query("count > 0")
     balanced = Estimate(float(groups["mean"].mean()), n=plain.n, not_ok=plain.not_ok)
     variances = groups["var"] / groups["count"] / len(groups) ** 2
     if variances.isna().any() or not variances.sum():  # no spread, as when one class is always predicted
         return balanced
-    return t_interval(
-        balanced, math.sqrt(variances.sum()), satterthwaite(variances, groups["count"] - 1), level
-    )
+    dof = satterthwaite(variances, groups["count"] - 1)
+    return t_interval(balanced, math.sqrt(variances.sum()), dof, level)
 
 
 def _balanced_over_seeds(cells: pd.DataFrame, classes: pd.DataFrame, level: float) -> Estimate:
@@ -62,13 +52,9 @@ def _balanced_over_seeds(cells: pd.DataFrame, classes: pd.DataFrame, level: floa
 
 
 def pairwise_estimate(pairs: Mapping[tuple[Hashable, Hashable], float]) -> Estimate:
-    """Average a measure of agreement between trained models, with an interval in which each counts once.
+    """Average a measure of agreement between trained models, which `pairs` gives for each two by name.
 
-    Args:
-        pairs: The measure for each two models, by their names.
-
-    Returns:
-        The mean, with a jackknife's interval over the models. Fewer than three get none.
+    The interval is a jackknife's over the models, so that each counts once. Fewer than three get none.
     """
     models = {name for pair in pairs for name in pair}
     mean = Estimate(float(np.mean(list(pairs.values()))), n=len(models)) if pairs else Estimate()
@@ -79,18 +65,15 @@ def pairwise_estimate(pairs: Mapping[tuple[Hashable, Hashable], float]) -> Estim
 
 
 def rate(hits: ArrayLike, level: float = 0.95) -> Estimate:
-    """Estimate a proportion, with Wilson's interval, which keeps its width when every sample is a hit.
+    """Estimate the share of hits, with Wilson's interval, which keeps its width when every sample is a hit.
 
     Args:
         hits: True or false for each sample. A fraction is a shared hit, and makes the interval cautious.
         level: The confidence level.
-
-    Returns:
-        The share of hits.
     """
     from statsmodels.stats.proportion import proportion_confint
 
-    plain = mean_interval(np.asarray(hits, dtype=float))
+    plain = seed_estimate(hits)
     if not plain.n:
         return plain
     low, high = proportion_confint(plain.mean * plain.n, plain.n, 1 - level, "wilson")
@@ -102,7 +85,7 @@ def rate_gap_interval(gaps: np.ndarray, level: float = 0.95) -> Estimate:
 
     It adds one win and one loss, or two methods that agree on a few images would get an interval of no width.
     """
-    plain = mean_interval(gaps)
+    plain = seed_estimate(gaps)
     if not plain.n:
         return plain
     padded = np.append(gaps[~np.isnan(gaps)], [1, -1])
@@ -120,14 +103,9 @@ def median_interval(values: np.ndarray) -> Estimate:
 
 
 def bootstrap(values: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) -> Estimate:
-    """Compute any statistic, with a percentile bootstrap's 95% confidence interval.
+    """Compute any `statistic` of `values`, one for each sample, with a percentile bootstrap's 95% interval.
 
-    Args:
-        values: One for each sample.
-        statistic: Reduces the last axis of an array of values.
-
-    Returns:
-        The statistic. Fewer than ten values get no interval.
+    The statistic must reduce the last axis of an array. Fewer than ten values get no interval.
     """
     given = np.asarray(values, dtype=float)
     complete = ~np.isnan(given)
@@ -135,26 +113,18 @@ def bootstrap(values: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) -
 
 
 def least(gaps: Iterable[ArrayLike | tuple[ArrayLike, ArrayLike]]) -> Estimate:
-    """Find the smallest of several means, such as those of paired differences.
+    """Return the smallest of the means of several `gaps`, with a Bonferroni-corrected interval.
 
-    Args:
-        gaps: Arrays of values, or pairs (values, classes) as `estimate` takes them.
-
-    Returns:
-        The smallest mean, with a Bonferroni-corrected interval.
+    Each is an array, such as of paired differences, or a pair (values, classes) as `estimate` takes them.
     """
     pairs = [gap if isinstance(gap, tuple) else (gap, None) for gap in gaps]
     return extreme([estimate(values, classes, 1 - 0.05 / len(pairs)) for values, classes in pairs], np.min)
 
 
 def lead(pairs: Iterable[tuple[ArrayLike, ArrayLike]]) -> Estimate:
-    """Find the smallest of several differences between the means of two unpaired samples.
+    """Return the smallest difference in means, first minus second, among `pairs` of unpaired samples.
 
-    Args:
-        pairs: Two arrays of values each. The difference is the first minus the second.
-
-    Returns:
-        The smallest difference, with Welch's interval and Bonferroni's correction. Its n counts both samples.
+    The interval is Welch's, with Bonferroni's correction. Its n counts both samples.
     """
     from statsmodels.stats.weightstats import CompareMeans
 
@@ -165,25 +135,20 @@ def lead(pairs: Iterable[tuple[ArrayLike, ArrayLike]]) -> Estimate:
         count = len(first) + len(second)
         gap = Estimate(first.mean() - second.mean(), n=count, not_ok=sum(map(len, pair)) - count)
         if min(len(first), len(second)) > 1 and first.var() + second.var():
-            low, high = CompareMeans.from_data(first, second).tconfint_diff(
-                0.05 / len(given), usevar="unequal"
-            )
+            means = CompareMeans.from_data(first, second)
+            low, high = means.tconfint_diff(0.05 / len(given), usevar="unequal")
             gap = gap._replace(low=float(low), high=float(high))
         gaps.append(gap if len(first) and len(second) else Estimate())
     return extreme(gaps, np.min)
 
 
 def cohens_d(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Estimate:
-    r"""Compute Cohen's d, :math:`(\bar a - \bar b) / \sqrt{(s_a^2 + s_b^2) / 2}`.
+    r"""Compute Cohen's d, :math:`(\bar a - \bar b) / \sqrt{(s_a^2 + s_b^2) / 2}`, with a paired bootstrap.
 
     Args:
-        first: The values a, with a row for each sample and, optionally, a column for each seed.
-        second: The values b, for the same samples.
+        first, second: The values a and b, with a row for each sample. Fewer than ten rows get no interval.
+            Each may have a column for each seed, and the interval then adds the spread of the seeds' own d.
         level: The confidence level.
-
-    Returns:
-        d, with an interval from a bootstrap of paired rows. Several seeds add the spread of their own d.
-        Fewer than ten rows get no interval.
     """
     pairs = np.stack([pd.DataFrame(np.asarray(values, dtype=float)) for values in (first, second)])
     complete = ~np.isnan(pairs).any((0, 2))
@@ -203,17 +168,10 @@ def cohens_d(first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Estima
     return resample(pooled, complete, level, between=between)[0]
 
 
-DetectionMeasure = Literal["auroc", "aupr"]
-
-
 def attack_readings(table: pd.DataFrame) -> pd.DataFrame:
-    """Arrange the values of `under_attack` by sample.
+    """Arrange by sample the values of `under_attack` in a long `table` of one model and one method.
 
-    Args:
-        table: A long table of one model and one method.
-
-    Returns:
-        Columns with three levels: what was read, "attack" or its scrambled "noise", and the attack.
+    The result's columns have three levels: what was read, "attack" or its scrambled "noise", and the attack.
     """
     rows = table[table["metric"] == "under_attack"]
     variants = [decode_settings(text, "metric") for text in rows["settings"]]
@@ -228,29 +186,24 @@ def attack_readings(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def detection(clean: ArrayLike, attacked: ArrayLike, measure: DetectionMeasure = "auroc") -> Estimate:
-    """Measure how well a higher score marks an image as attacked.
+    """Measure how well a higher score marks an image as attacked, on average over the attacks.
+
+    A percentile bootstrap draws each image with its attacked twins. Fewer than ten images get no interval.
 
     Args:
         clean: A score for each image.
         attacked: The same images' scores under attack, optionally with a column for each attack.
         measure: "auroc" for the area under the ROC curve, or "aupr" for average precision.
-
-    Returns:
-        The mean over the attacks, with a percentile bootstrap's interval. Fewer than ten images get none.
     """
-    area = {"auroc": _auroc, "aupr": _average_precision}[measure]
+    area = _auroc if _is_roc(measure) else _average_precision
     return _over_images(lambda pairs: np.mean([area(*pair) for pair in pairs]), clean, attacked)[0]
 
 
 def detection_gap(first: tuple[ArrayLike, ArrayLike], second: tuple[ArrayLike, ArrayLike]) -> Estimate:
-    """Compare two scores, each read in its better direction for each attack, so that no sign is guessed.
+    """Return the AUROC of the `first` score minus that of the `second`, on the same images.
 
-    Args:
-        first: One score's pair (clean, attacked), as `detection` takes them.
-        second: The other's, on the same images.
-
-    Returns:
-        The first AUROC minus the second.
+    Each is a pair (clean, attacked), as `detection` takes them. It is read in its better direction for each
+    attack, so that no sign is guessed.
     """
 
     def gap(groups: np.ndarray) -> np.floating:
@@ -262,28 +215,29 @@ def detection_gap(first: tuple[ArrayLike, ArrayLike], second: tuple[ArrayLike, A
 def detection_curve(
     clean: ArrayLike, attacked: ArrayLike, measure: DetectionMeasure = "auroc"
 ) -> dict[float, Estimate]:
-    """Trace the ROC or the precision-recall curve of one attack, at 41 points.
+    """Trace one attack's curve at 41 points, from `clean` and `attacked` as `detection` takes them.
 
-    Args:
-        clean: A score for each image.
-        attacked: The same images' scores under attack.
-        measure: "auroc" or "aupr".
-
-    Returns:
-        The best recall at each false positive rate, or for "aupr" the best precision at each recall.
+    Return the best recall by false positive rate or, if `measure` is "aupr", the best precision by recall.
     """
     grid = np.linspace(0, 1, 41)
+    is_roc = _is_roc(measure)
 
     def curve(pairs: np.ndarray) -> np.ndarray:
         ((negatives, positives),) = pairs
         false = _at_least(negatives, positives)
         true = _at_least(positives, positives)
         recall = true / len(positives)
-        if measure == "auroc":
+        if is_roc:
             return np.where(false / len(negatives) <= grid[:, None] + 1e-9, recall, 0).max(1)
         return np.where(recall >= grid[:, None] - 1e-9, true / (true + false), 0).max(1)
 
     return dict(zip(grid.tolist(), _over_images(curve, clean, attacked), strict=False))
+
+
+def _is_roc(measure: DetectionMeasure) -> bool:
+    if measure not in ("auroc", "aupr"):
+        raise unknown("measure", measure, ["auroc", "aupr"])
+    return measure == "auroc"
 
 
 def _at_least(values: np.ndarray, thresholds: np.ndarray) -> np.ndarray:

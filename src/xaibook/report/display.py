@@ -1,12 +1,12 @@
 """HTML that Jupyter, Colab and the book all show. A template escapes every value that is not `Markup`."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-_TEMPLATES = Environment(
+TEMPLATES = Environment(
     loader=PackageLoader("xaibook", "templates"),
     autoescape=True,
     undefined=StrictUndefined,
@@ -17,12 +17,7 @@ _TEMPLATES = Environment(
 
 def render(template: str, /, **values: object) -> Markup:
     """Fill `templates/<template>` with `values`."""
-    return Markup(_TEMPLATES.get_template(template).render(values))
-
-
-def macros(template: str) -> Any:
-    """Return the macros of `templates/<template>`, as attributes to call."""
-    return _TEMPLATES.get_template(template).module
+    return Markup(TEMPLATES.get_template(template).render(values))
 
 
 @dataclass(frozen=True, repr=False)

@@ -75,15 +75,12 @@ def plot(panels: Sequence[Panel], caption: str, widest: int = 440) -> Plot:
 
 
 def drawing(panel: Figure, caption: str, alt: str) -> Plot:
-    """Show a Matplotlib figure of your own as the book shows its figures.
+    """Show a Matplotlib figure of your own as the book shows its figures. It is the result's `figure`.
 
     Args:
         panel: The figure. About 4 inches wide is readable on a phone.
         caption: The text under it.
         alt: What it shows, for readers who cannot see it.
-
-    Returns:
-        A plot whose `figure` is `panel`.
     """
     return Plot(render("panels.html", images=[(_page_image(panel), alt)], widest=440), caption, lambda: panel)
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from xaibook.report.claims import COLUMNS, NUMBERS
-from xaibook.report.display import macros
+from xaibook.report.display import TEMPLATES
 from xaibook.report.outcomes import NOT_CARRIED, OUTCOMES, in_words
 from xaibook.report.statistics import Estimate, as_published
 from xaibook.report.tables import Table, TableCell
@@ -14,6 +14,8 @@ from xaibook.report.tables import Table, TableCell
 _NONE = "This run gives no verdicts: the quick profile has too few images for any."
 _GROUPS = ["Headline claims", "The paper's other claims", "Our own tests, which are in no paper's tally"]
 LedgerRow = Any  # a named tuple from `complete(ledger).itertuples()`, for which pandas has no type
+_MACROS: Any = TEMPLATES.get_template("ledger.html").module
+chip = _MACROS.chip  # (words, kind, address) as HTML
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,9 +44,7 @@ def complete(ledger: pd.DataFrame) -> pd.DataFrame:
         reading=[row.reading or (_measured(row).brief() if row.n else "") for row in listed],
         basis=[row.basis or (f"n = {row.n}" if row.n else "") for row in listed],
         published_text=["–" if pd.isna(row.published) else as_published(row.published) for row in listed],
-        words=[
-            in_words(r.outcome, r.source, r.fidelity, r.verdict) if r.source else r.verdict for r in listed
-        ],
+        words=[in_words(row.outcome, row.source, row.fidelity, row.verdict) for row in listed],
         kind=rows["outcome"].mask(rows["verdict"] == "contradicted", "contradicted"),
         anchor=rows["id"].map(anchor),
     )
@@ -55,32 +55,24 @@ def _measured(row: LedgerRow) -> Estimate:
 
 
 def ledger_table(ledger: pd.DataFrame) -> Table:
-    """Show claims, each with the published number, the one that decides it, and its outcome.
+    """Tabulate a `ledger` from `Chapter.conclude` or `judge`: published and measured numbers, and outcomes.
 
-    Args:
-        ledger: Rows from `Chapter.conclude` or `judge`.
-
-    Returns:
-        A table. A row that has no `evidence` address to link to is itself the target of links.
+    A row that has no `evidence` address to link to is itself the target of links.
     """
     groups = _grouped(ledger)
     titled = len(groups) > 1 and all(row.evidence for rows in groups.values() for row in rows)
-    return _as_table(macros("ledger.html").table(groups, titled), groups, f"{tally(ledger)}.")
+    return _as_table(_MACROS.table(groups, titled), groups, f"{tally(ledger)}.")
 
 
 def verdict_list(ledger: pd.DataFrame) -> Table:
-    """List a chapter's claims, headlines first, each with a badge that links to its row.
+    """List the claims of a chapter's `ledger`, headlines first, with its tally and a badge for each row.
 
-    Args:
-        ledger: Rows from `Chapter.conclude`.
-
-    Returns:
-        The list, with its tally. As numbers, text or LaTeX it is the `ledger_table`.
+    A badge links to its row in the `ledger_table`, which this list becomes as numbers, text or LaTeX.
     """
     groups = _grouped(ledger)
     caption = f"{tally(ledger)}."
     folded = _GROUPS[1] if _GROUPS[0] in groups else None
-    return _as_table(macros("ledger.html").verdicts(groups, caption, folded), groups, caption)
+    return _as_table(_MACROS.verdicts(groups, caption, folded), groups, caption)
 
 
 def _grouped(ledger: pd.DataFrame) -> dict[str, list[LedgerRow]]:
@@ -103,9 +95,7 @@ def _as_table(body: str, groups: dict[str, list[LedgerRow]], caption: str) -> Ta
         for rows in groups.values()
         for row in rows
     ]
-    return (
-        _Claims(str(body), caption, header, cells) if cells else _Claims(f"<p>{_NONE}</p>", _NONE, header, [])
-    )
+    return _Claims(body, caption, header, cells) if cells else _Claims(f"<p>{_NONE}</p>", _NONE, header, [])
 
 
 def ledger_text(ledger: pd.DataFrame) -> str:
@@ -122,7 +112,7 @@ def ledger_text(ledger: pd.DataFrame) -> str:
             row.baseline and f"Matched baseline. {row.baseline}",
             row.reason,
         ]
-        lines += [f"{row.paper} {row.id}  [{row.verdict}]  {row.claim}"]
+        lines.append(f"{row.paper} {row.id}  [{row.verdict}]  {row.claim}")
         lines += [f"    {detail}" for detail in details if detail]
     return "\n".join(lines)
 
@@ -130,10 +120,6 @@ def ledger_text(ledger: pd.DataFrame) -> str:
 def badge(row: LedgerRow, address: str = "") -> str:
     """Return HTML for a row's outcome, which links to its evidence if there is an `address`."""
     return chip(row.words, row.kind, address)
-
-
-def chip(words: str, kind: str, address: str) -> str:
-    return str(macros("ledger.html").chip(words, kind, address))
 
 
 def outcome_counts(ledger: pd.DataFrame) -> dict[str, int]:

@@ -100,11 +100,6 @@ class Criterion:
 
         return min(parts, key=room)
 
-    def planned_effect(self, measured: Estimate) -> float:
-        """Return the effect to plan a larger run for: the claim's own, or else the one that was seen."""
-        seen = min(abs(measured.mean - end) for end in self.allowed)
-        return seen if math.isnan(self.effect) else self.effect
-
 
 def needed(measured: Estimate, count: int, effect: float) -> int | None:
     """Plan the sample size for 80% power of a two-sided t test at `effect`, from a pilot of `count`.
@@ -136,8 +131,8 @@ def verdict(outcome: str, source: str, fidelity: str, *, anchored: bool) -> str:
 
 
 def in_words(outcome: str, source: str, fidelity: str, verdict: str) -> str:
-    """Word the outcome together with the fidelity, as a page prints them."""
-    if verdict in ("not run", "contradicted"):
+    """Word the outcome together with the fidelity, as a page prints them. With no source, use the verdict."""
+    if not source or verdict in ("not run", "contradicted"):
         return verdict
     if source == "ours":
         return f"our test: {'holds' if outcome == 'agrees' else outcome}"

@@ -24,9 +24,13 @@ from xaibook.report.statistics import Estimate
 
 _Strip = tuple[str, list[tuple[str, str, Image.Image]]]  # a heading, and (label, alt text, image) tiles
 _SIDE = 256
-_OUTLINE = (0.0, 0.85, 0.45)
+_MASK_GREEN = (0.0, 0.85, 0.45)
 _PLAIN = "from black (0) to pale yellow"
 _SIGNED = "from blue (against the class) through white (0) to red (for it)"
+_MOST_CONCEPTS = 7
+_YELLOW = "#FFDD00"
+_EDGED = [withStroke(linewidth=2.6, foreground="black")]
+MOST_STEPS = 255  # a pixel's step is stored in one byte
 
 
 def gallery(
@@ -34,16 +38,13 @@ def gallery(
     caption: str = "",
     noun: str = "Photo",
 ) -> Plot:
-    """Show each image beside its heatmaps.
+    """Show each image beside its heatmaps, as a strip of tiles.
 
     Args:
         rows: (heading, image, mask or None, maps by method) for each image. The image is (C, H, W) in [0, 1],
             and the mask is drawn as a green outline. A map is (H, W); one of (3, H, W) is shown as it is.
         caption: The text under the figure, to which a key to the colours is added.
         noun: The label of the image's own tile.
-
-    Returns:
-        The plot, with a strip of tiles for each row.
     """
     strips: list[_Strip] = []
     scales = set()
@@ -80,7 +81,7 @@ def _tile(colours: np.ndarray, mask: ArrayLike | None) -> Image.Image:
     colours = np.kron(np.broadcast_to(colours, (*colours.shape[:2], 3)), blocks[..., None])
     if mask is not None:
         inside = np.kron(np.asarray(mask), blocks).astype(bool)
-        colours[inside & ~binary_erosion(inside, iterations=2, border_value=1)] = _OUTLINE
+        colours[inside & ~binary_erosion(inside, iterations=2, border_value=1)] = _MASK_GREEN
     return Image.fromarray((colours.clip(0, 1) * 255).round().astype(np.uint8))
 
 
@@ -96,26 +97,18 @@ def _figure(strips: Sequence[_Strip]) -> Figure:
     return figure
 
 
-_MOST_CONCEPTS = 7
-_YELLOW = "#FFDD00"
-_EDGED = [withStroke(linewidth=2.6, foreground="black")]
-
-
 def concept_picture(
     pictures: Iterable[tuple[str, ArrayLike, ArrayLike, ArrayLike | None]],
     names: Sequence[str],
     caption: str = "",
 ) -> Plot:
-    """Mark each of an image's strongest concepts at the patch where its attention peaks.
+    """Draw a panel for each image, and mark its strongest concepts where their attention peaks.
 
     Args:
         pictures: (title, image, attention, parts or None) for each image. The attention is
             (patches, concepts), and the ground-truth parts are (P, 2) in pixels.
         names: The concepts, such as "wing_color::black". Only one of a group (before the "::") is drawn.
         caption: The text under the figure.
-
-    Returns:
-        The plot, with a panel for each image.
     """
     panels = []
     for title, image, attention, parts in pictures:
@@ -137,7 +130,7 @@ def concept_picture(
 def sampling_picture(
     image: ArrayLike, patch: int, levels: Mapping[str, Sequence[ArrayLike]], caption: str = ""
 ) -> Plot:
-    """Show where one patch samples each level of a feature pyramid, before and after training.
+    """Draw where one patch samples a feature pyramid, before and after training, in a panel for each level.
 
     Args:
         image: (C, H, W) in [0, 1].
@@ -145,9 +138,6 @@ def sampling_picture(
         levels: By title, (places, weights, places before training). Places are (patches, ..., 2) in shares
             of the image's side, and weights are (patches, ...).
         caption: The text under the figure.
-
-    Returns:
-        The plot, with a panel for each level.
     """
     panels = []
     for title, level in levels.items():
@@ -168,7 +158,7 @@ def _draw_concepts(
     for place, (label, patch) in enumerate(peaks.items()):
         beside = (1.06, (place + 0.5) / len(peaks))
         text = label.replace(": ", ":\n")
-        axes.annotate(text, _outline(patch, grid, axes), beside, arrowprops=line, size=8, va="center")
+        axes.annotate(text, _outline_patch(patch, grid, axes), beside, arrowprops=line, size=8, va="center")
     if parts is not None:
         x, y = (np.asarray(parts) / image.shape[-1]).T
         axes.scatter(x, y, 12, "white", edgecolors="black")
@@ -179,7 +169,7 @@ def _draw_points(image: np.ndarray, patch: int, level: Sequence[np.ndarray], axe
     _draw_image(image, axes)
     axes.scatter(initial[..., 0], initial[..., 1], 7, "#888888", marker="+", linewidths=0.6)
     axes.scatter(places[..., 0], places[..., 1], 90 * weights, "#33BBEE", edgecolors="black", linewidths=0.4)
-    _outline(patch, math.isqrt(len(level[0])), axes)
+    _outline_patch(patch, math.isqrt(len(level[0])), axes)
 
 
 def _draw_image(image: np.ndarray, axes: Axes) -> None:
@@ -187,14 +177,11 @@ def _draw_image(image: np.ndarray, axes: Axes) -> None:
     axes.set_axis_off()
 
 
-def _outline(patch: int, grid: int, axes: Axes) -> tuple[float, float]:
+def _outline_patch(patch: int, grid: int, axes: Axes) -> tuple[float, float]:
     """Outline a patch, and return the middle of its right edge."""
     top, left = (index / grid for index in divmod(int(patch), grid))
     axes.add_patch(Rectangle((left, top), 1 / grid, 1 / grid, fill=False, color=_YELLOW, path_effects=_EDGED))
     return left + 1 / grid, top + 0.5 / grid
-
-
-MOST_STEPS = 255  # a pixel's step is stored in one byte
 
 
 def deletion_explorer(
@@ -206,23 +193,22 @@ def deletion_explorer(
 ) -> Plot:
     """Show an image and its deletion curve, with a choice of the map, the fill and the share removed.
 
+    It works in a static page. The result's `figure` is a still of all the curves, with a panel for each fill.
+
     Args:
         image: (3, H, W) in [0, 1].
         ranks: By method, each pixel's place in the order of removal, as (H, W) shares from 0 to below 1.
         fills: By name, the image whose pixels replace the removed ones.
         curves: By (method, fill), the probability at evenly spaced shares from 0 to 1.
         caption: The text under the figure.
-
-    Returns:
-        The interactive plot. Its `figure` is a still of all the curves, with a panel for each fill.
     """
     values = {key: np.asarray(curve, float) for key, curve in curves.items()}
     steps = len(next(iter(values.values()))) - 1
     if not 1 <= steps <= MOST_STEPS:
         raise InputError(f"A curve to drag has from 1 to {MOST_STEPS} steps, not {steps}.")
     content = {
-        "image": _colours(image),
-        "fills": list(map(_colours, fills.values())),
+        "image": _rgb_png(image),
+        "fills": list(map(_rgb_png, fills.values())),
         "methods": [
             {
                 "colour": method_colour(name),
@@ -244,7 +230,7 @@ def deletion_explorer(
     return Plot(body, caption, lambda: line_plot(points, *labels).figure)
 
 
-def _colours(image: ArrayLike) -> str:
+def _rgb_png(image: ArrayLike) -> str:
     return _png((np.asarray(image).transpose(1, 2, 0).clip(0, 1) * 255).round())
 
 

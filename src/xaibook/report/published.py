@@ -19,15 +19,10 @@ def read_published(name: str) -> pd.DataFrame:
 
 
 def published(paper: str, metric: str) -> dict[tuple[str, str], float]:
-    """Read a paper's means. Where the authors' records and a summary differ, the records count.
+    """Read the means of one `metric` from the `paper`'s file in data/published, by (backbone title, method).
 
-    Args:
-        paper: The name of a file in data/published, such as "bicam".
-        metric: A value of its column `metric`.
-
-    Returns:
-        The means by (backbone title, method). The backbone "all" holds what applies to every one, and the
-        method "" what belongs to the model alone.
+    The backbone "all" holds what applies to every one, and the method "" what belongs to the model alone.
+    Where the authors' records and a summary differ, the records count.
     """
     rows = published_cells(paper, metric).sort_values("source", key=lambda source: source == "records")
     return {(backbone_title(row.model), row.method): row.mean for row in rows.itertuples()}
@@ -50,6 +45,8 @@ def beside_published(
 ) -> Table:
     """Make a `table` in which a column "Paper" follows each column that has published values.
 
+    A value that the paper's file lacks shows as a dash, and a column's shared n in its heading.
+
     Args:
         rows: Each row's name, and then its values.
         header: The columns' names, which must all differ.
@@ -57,9 +54,6 @@ def beside_published(
         paper: The name of a file in data/published.
         metrics: The published metric of each row that has one, by name; or of each such column.
         methods: The published (backbone, method) of each column that has one; or of each such row.
-
-    Returns:
-        The table. A value that the file lacks shows as a dash, and a column's shared n in its heading.
     """
     if len(set(header)) < len(header):
         raise InputError(f"Give each column its own name, unlike in {list(header)}.")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from xaibook.experiments.studies import Outcome
 
 TRAINING = "training"  # the column, and the index level, that counts a network's seeds from 0
+MethodChoice = str | tuple[str, Mapping[str, Any]]
 
 
 def at_settings(
@@ -29,16 +30,8 @@ def at_settings(
     )
 
 
-def select(table: pd.DataFrame, methods: Iterable[str | tuple[str, Mapping[str, Any]]]) -> pd.DataFrame:
-    """Keep some methods' rows.
-
-    Args:
-        table: A long table.
-        methods: Names, for the default settings, or pairs (name, settings).
-
-    Returns:
-        Their rows, in the table's order.
-    """
+def select(table: pd.DataFrame, methods: Iterable[MethodChoice]) -> pd.DataFrame:
+    """Return a long `table`'s rows for `methods`: names, for the defaults, or pairs (name, settings)."""
     chosen = pd.Series(False, table.index)
     for method in methods:
         name, settings = (method, {}) if isinstance(method, str) else method
@@ -51,14 +44,11 @@ def select(table: pd.DataFrame, methods: Iterable[str | tuple[str, Mapping[str, 
 
 
 def correct(predicted: pd.DataFrame, labelled: pd.DataFrame) -> list[str]:
-    """List the samples that one model classifies correctly, or that have no label.
+    """List the ids of the samples that one model classifies correctly, or that have no label, in order.
 
     Args:
         predicted: An audit of its predictions.
         labelled: Any audit of the same samples with `targets="label"`.
-
-    Returns:
-        Their ids, in the data set's order.
     """
     answers, labels = (rows.groupby("sample", sort=False)["target"].first() for rows in (predicted, labelled))
     if absent := set(answers.index) - set(labels.index):
@@ -71,16 +61,13 @@ def correct(predicted: pd.DataFrame, labelled: pd.DataFrame) -> list[str]:
 def by_seed(
     runs: Iterable["Outcome"], measure: str, view: str = "plain", table: str = "images"
 ) -> pd.DataFrame:
-    """Gather one measure from studies that differ in their seed.
+    """Gather one measure from studies, as a table with a row for each image and a column for each seed.
 
     Args:
         runs: The studies' results.
         measure: The column to take.
         view: Which rows to take, if the table has a column `view`.
         table: The studies' table that has a column `sample`.
-
-    Returns:
-        The values, with a row for each image and a column for each seed.
     """
     columns = {}
     for run in runs:
@@ -98,14 +85,9 @@ def by_seed(
 
 
 def over_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "random") -> pd.DataFrame:
-    """Average the rows of classifiers that differ only in their seed, so that each sample counts once.
+    """Average the values and curves of classifiers that differ only in seed, so that a sample counts once.
 
-    Args:
-        table: A long table.
-        degenerate: What a degenerate map scores: as the random control on its sample, or this number.
-
-    Returns:
-        The averaged values and curves. A sample that lacks a value in any seed has none.
+    `table` and `degenerate` are as in `with_seeds`. A sample that lacks a value in any seed gets none.
     """
     rows = _filled(table, degenerate)
     rows["model"] = rows["model"].map(without_seed)
@@ -124,15 +106,13 @@ def over_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "ran
 
 
 def with_seeds(table: pd.DataFrame, degenerate: Literal["random"] | float = "random") -> pd.DataFrame:
-    """Gather classifiers that differ only in their seed under one name, and keep a row for each seed.
+    """Gather classifiers that differ only in their seed under one name, numbered in a new column `training`.
+
+    `Scores` then gives values by sample and training. Its intervals, and `estimate`'s, count the seeds too.
 
     Args:
         table: A long table.
         degenerate: What a degenerate map scores: as the random control on its sample, or this number.
-
-    Returns:
-        The table with a column `training`. `Scores` then gives values by sample and training, and its
-        intervals, like those of `estimate`, count the seeds as well as the images.
     """
     rows = _filled(table, degenerate)
     names = rows["model"].map(without_seed)
@@ -149,14 +129,13 @@ def images_by_seeds(values: object) -> pd.DataFrame | None:
 
 def _filled(table: pd.DataFrame, degenerate: Literal["random"] | float) -> pd.DataFrame:
     rows = table.reset_index(drop=True)
-    curved = [column for column in CURVE_COLUMNS if column in rows]
     empty = rows["status"] == "degenerate"
     if degenerate != "random":
         rows.loc[empty, ["value", "status"]] = float(degenerate), "ok"
     elif empty.any():
         source = np.arange(len(rows))
         source[empty.to_numpy()] = _random_twins(rows, empty)
-        for column in ["value", "status", *curved]:
+        for column in rows.columns.intersection(["value", "status", *CURVE_COLUMNS]):
             rows[column] = rows[column].to_numpy()[source]
     return rows
 

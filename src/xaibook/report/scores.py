@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import permutations, product
 from typing import Any
 
@@ -14,8 +13,8 @@ from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.metrics.catalog import METRICS, MetricEntry
 from xaibook.report.comparisons import estimate, median_interval, rate, rate_gap_interval
 from xaibook.report.names import backbone_title, backbone_titles, method_title
-from xaibook.report.rows import TRAINING, at_settings, images_by_seeds, select
-from xaibook.report.statistics import UNBOUNDED, Bounds, Estimate, extreme, seed_estimate
+from xaibook.report.rows import TRAINING, MethodChoice, at_settings, images_by_seeds, select
+from xaibook.report.statistics import UNBOUNDED, Bounds, Estimate, extreme
 from xaibook.store.table import decode_settings
 
 BackboneMethod = tuple[str, str]
@@ -37,7 +36,7 @@ class Scores:
     def __init__(self, table: pd.DataFrame, metric: str, **settings: Any) -> None:
         entry = METRICS.get(metric) or MetricEntry("", metric, "own", "higher", UNBOUNDED)
         self.metric = metric
-        self.entry = replace(entry, better=entry.direction(settings))
+        self.entry = entry.at(settings)
         named = table[table["metric"] == metric]
         rows = named[at_settings(named, "metric", settings, entry.defaults)]
         if rows.empty:
@@ -89,8 +88,7 @@ class Scores:
 
     def smallest_gap(self, pairs: Sequence[tuple[BackboneMethod, BackboneMethod]]) -> Estimate:
         """Find the least of the gaps of `pairs`, with a Bonferroni-corrected interval. It needs them all."""
-        gaps = [self.gap(*pair, level=1 - 0.05 / len(pairs)) for pair in pairs]
-        return extreme(gaps, np.min)
+        return extreme([self.gap(*pair, level=1 - 0.05 / len(pairs)) for pair in pairs], np.min)
 
     def widest_gap(self, at_least: int = 2) -> Estimate:
         """Find the widest gap on one backbone between two methods that each have `at_least` values.
@@ -112,18 +110,13 @@ class Scores:
         """Find the highest mean of any method on any backbone, with a Bonferroni-corrected interval."""
         methods = [name for name in self.methods if name not in CONTROLS]
         cells = [cell for cell in product(self.backbones, methods) if self.mean(*cell).n]
-        means = [self.mean(*cell, level=1 - 0.05 / len(cells)) for cell in cells]
-        return extreme(means, np.max)
+        return extreme([self.mean(*cell, level=1 - 0.05 / len(cells)) for cell in cells], np.max)
 
     def beating(self, backbone: str, control: str) -> list[str]:
         """List the methods whose paired interval lies on the better side of the score of `control`."""
         gaps = {name: self.gap((backbone, name), (backbone, control)) for name in self.methods}
-        higher = self.entry.better == "higher"
-        return [
-            name
-            for name, gap in gaps.items()
-            if name not in CONTROLS and (gap.low > 0 if higher else gap.high < 0)
-        ]
+        better = "above" if self.entry.better == "higher" else "below"
+        return [name for name, gap in gaps.items() if name not in CONTROLS and gap.side() == better]
 
     def ranking(self, backbone: str, seed: int = 0) -> dict[str, Estimate]:
         """Return the methods' means on the samples that all of them have, best first. `seed` breaks ties."""
@@ -176,22 +169,16 @@ def _of_hits(
     return estimate(hits, level=level).clipped(bounds).covering(binomial(cells.to_numpy().mean(1), level))
 
 
-MethodChoice = str | tuple[str, Mapping[str, Any]]
-
-
 def by_method(
     table: pd.DataFrame, metric: str, methods: Iterable[str] | Mapping[str, MethodChoice], **settings: Any
 ) -> pd.DataFrame:
-    """Set methods' scores side by side. A degenerate map scores as the random control does.
+    """Return a row for each sample and a column for each method. A degenerate map scores as "random" does.
 
     Args:
         table: A long table of one backbone, or of its seeds by `with_seeds`.
         metric: The metric's name.
         methods: Their names; or, under a title for each, a name or a pair (name, settings).
         settings: The metric's settings.
-
-    Returns:
-        A row for each sample, and a column for each method.
     """
     if table["model"].nunique() > 1:
         raise InputError("The table has several models. Keep one, or gather its seeds by with_seeds.")
@@ -209,17 +196,13 @@ def leads(
     rivals: Iterable[str],
     where: str = "",
 ) -> dict[str, Estimate]:
-    """Estimate one method's or model's lead over each rival, paired by sample, as `Chapter.claim` takes it.
+    """Estimate the mean of `leader` minus each rival, paired by sample, as `Chapter.claim` takes them.
 
     Args:
-        values: Each one's scores by sample, as from `by_method`, or its table of images by seeds, as from
-            `by_seed`. Negate scores of which lower is better. For a hit rate, use `Scores.gap`.
-        leader: The one whose lead it is.
-        rivals: The others.
-        where: Words that end each name, such as "on VOC".
-
-    Returns:
-        The mean of leader minus rival with its 95% interval, under names such as "Over AG-CAM on VOC".
+        values: Each method's or model's scores by sample, as from `by_method`, or its images by seeds, as
+            from `by_seed`. Negate scores of which lower is better. For a hit rate, use `Scores.gap`.
+        leader, rivals: Keys of `values`.
+        where: Words that end each estimate's name, such as "on VOC" in "Over AG-CAM on VOC".
     """
     gaps = {f"Over {method_title(rival)} {where}".strip(): values[leader] - values[rival] for rival in rivals}
-    return {name: seed_estimate(gap) if gap.ndim == 2 else estimate(gap) for name, gap in gaps.items()}
+    return {name: estimate(gap) for name, gap in gaps.items()}

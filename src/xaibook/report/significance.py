@@ -22,12 +22,15 @@ from xaibook.report.rows import images_by_seeds
 from xaibook.report.statistics import Estimate, resample, seed_estimate, seed_moments
 from xaibook.report.tables import Table, TableCell, table
 
+LEAST_BLOCK = 30  # samples: the tests' distributions are large-sample ones
+Pairs = Sequence[tuple[pd.DataFrame, pd.DataFrame]]
 
-def p_cell(p: float) -> TableCell:
+
+def _p_cell(p: float) -> TableCell:
     return TableCell(float(p), "–" if math.isnan(p) else "<\xa00.001" if p < 0.001 else f"{p:.3f}")
 
 
-def bonferroni(p_values: Mapping[str, float]) -> dict[str, float]:
+def _bonferroni(p_values: Mapping[str, float]) -> dict[str, float]:
     from statsmodels.stats.multitest import multipletests
 
     corrected = multipletests(list(p_values.values()), method="bonferroni")[1] if p_values else []
@@ -39,44 +42,34 @@ def _t_test(gaps: ArrayLike) -> tuple[float, float]:
     from statsmodels.stats.weightstats import _tstat_generic  # documented, despite its name
 
     cells = images_by_seeds(gaps)
-    mean, error, dof = seed_moments(pd.DataFrame(gaps) if cells is None else cells)
+    mean, error, dof = seed_moments(gaps if cells is None else cells)
     return _tstat_generic(mean.mean, 0, error or math.nan, dof, "two-sided")
 
 
 def paired_table(gaps: Mapping[str, ArrayLike], caption: str = "") -> Table:
-    """Run two-sided paired t tests, with Bonferroni's correction for their number.
+    """Tabulate two-sided paired t tests, with Bonferroni's correction: each mean difference, t and p.
 
-    Args:
-        gaps: Each comparison's differences by sample, under its name.
-        caption: The start of the caption.
-
-    Returns:
-        A table of each mean difference, t and p.
+    `gaps` has each comparison's differences by sample, under its name. `caption` starts the caption.
     """
     tests = {name: _t_test(values) for name, values in gaps.items()}
     rows = [
-        [name, estimate(gaps[name], level=1 - 0.05 / len(gaps)), tests[name][0], p_cell(p)]
-        for name, p in bonferroni({name: p for name, (_, p) in tests.items()}).items()
+        [name, estimate(gaps[name], level=1 - 0.05 / len(gaps)), tests[name][0], _p_cell(p)]
+        for name, p in _bonferroni({name: p for name, (_, p) in tests.items()}).items()
     ]
     key = f"Paired t tests. The 95% intervals and p are Bonferroni-corrected for {len(gaps)} comparisons."
     return table(rows, ["Comparison", "Difference", "t", "p"], f"{caption} {key}".strip())
 
 
 def seed_table(pairs: Mapping[str, tuple[pd.DataFrame, pd.DataFrame]], caption: str = "") -> Table:
-    """Compare models that were each trained from several seeds, and all tested on the same images.
+    """Compare models trained from several seeds: each mean difference, p, Cohen's d and `detectable_gap`.
 
-    Args:
-        pairs: Each comparison's two tables of images by seeds, under its name.
-        caption: The start of the caption.
-
-    Returns:
-        A table of each mean difference, its p, Cohen's d and its `detectable_gap`.
+    `pairs` has each comparison's two tables of the same images by seeds. `caption` starts the caption.
     """
     rows = []
     for name, (first, second) in pairs.items():
         gaps = first - second
         effect = cohens_d(first, second.reindex_like(first)).mean
-        rows.append([name, seed_estimate(gaps), p_cell(_t_test(gaps)[1]), effect, detectable_gap(gaps)])
+        rows.append([name, seed_estimate(gaps), _p_cell(_t_test(gaps)[1]), effect, detectable_gap(gaps)])
     key = (
         "Each t test is paired by image and by seed, and is not corrected for the others. Cohen's d is the "
         "difference over the spread between images. “Detectable” is the smallest true difference that the "
@@ -86,13 +79,9 @@ def seed_table(pairs: Mapping[str, tuple[pd.DataFrame, pd.DataFrame]], caption: 
 
 
 def detectable_gap(gaps: ArrayLike) -> float:
-    """Find the minimum detectable effect of a two-sided t test at the 5% level.
+    """Return the true mean that a two-sided t test at 5% finds, with the right sign, at 80% power.
 
-    Args:
-        gaps: Differences, with a row for each image and a column for each seed.
-
-    Returns:
-        The true mean that the test finds, with the right sign, at 80% power. NaN for fewer than two images.
+    `gaps` are differences, with a row for each image and a column for each seed. Under two images give NaN.
     """
     from statsmodels.stats.power import TTestPower
 
@@ -107,15 +96,12 @@ def detectable_gap(gaps: ArrayLike) -> float:
 def anova_table(
     cells: Mapping[tuple[str, str], pd.Series], factors: tuple[str, str], caption: str = ""
 ) -> Table:
-    """Run a two-way repeated-measures ANOVA.
+    """Tabulate a two-way repeated-measures ANOVA. p has the lower-bound correction for sphericity.
 
     Args:
         cells: The values by sample, under each pair of the factors' levels.
         factors: The two factors' names.
         caption: The start of the caption.
-
-    Returns:
-        A table of both effects and their interaction. p has the lower-bound correction for sphericity.
     """
     from statsmodels.stats.anova import AnovaRM
 
@@ -125,39 +111,32 @@ def anova_table(
     rows = []
     for name, (f, effect, error, _) in zip([*factors, " × ".join(factors)], fitted, strict=True):
         dof = TableCell({"effect": effect, "error": error}, f"{effect:.0f} and {error:.0f}")
-        p = p_cell(stats.f.sf(f, 1, len(wide) - 1))
+        p = _p_cell(stats.f.sf(f, 1, len(wide) - 1))
         rows.append([name, TableCell(f, f"{f:.1f}"), dof, p, f * effect / (f * effect + error)])
     key = f"Repeated measures on {len(wide)} samples; p has the lower-bound correction for sphericity."
     return table(rows, ["Effect", "F", "Degrees of freedom", "p", "Partial η²"], f"{caption} {key}".strip())
 
 
-LEAST_BLOCK = 30  # samples: the tests' distributions are large-sample ones
-Pairs = Sequence[tuple[pd.DataFrame, pd.DataFrame]]
-
-
-def testable(block: pd.DataFrame) -> bool:
+def _testable(block: pd.DataFrame) -> bool:
     return len(block) >= LEAST_BLOCK and block.shape[1] >= 3
 
 
 def friedman_table(blocks: Mapping[str, pd.DataFrame], caption: str = "") -> Table:
-    """Run Friedman's test on each block of at least 30 samples, with Bonferroni's correction.
+    """Tabulate Friedman's test on each of `blocks`, from `Scores.block` by name, with at least 30 samples.
 
-    Args:
-        blocks: Results of `Scores.block`, by name.
-        caption: The start of the caption.
-
-    Returns:
-        A table of χ², p and Kendall's W, which is 0 if samples rank the methods at random and 1 if all alike.
+    It gives χ², a Bonferroni-corrected p and Kendall's W, which is 0 if samples rank the methods at random
+    and 1 if all alike. `caption` starts the caption.
     """
-    tests = {name: stats.friedmanchisquare(*b.to_numpy().T) for name, b in blocks.items() if testable(b)}
-    corrected = bonferroni({name: test.pvalue for name, test in tests.items()})
+    tests = {name: stats.friedmanchisquare(*b.to_numpy().T) for name, b in blocks.items() if _testable(b)}
+    corrected = _bonferroni({name: test.pvalue for name, test in tests.items()})
     rows = []
     for name, block in blocks.items():
         samples, methods = block.shape
         result: list[object] = [None, TableCell(None, "not tested"), None]
         if name in tests:
             chi2 = tests[name].statistic
-            result = [TableCell(chi2, f"{chi2:.1f}"), p_cell(corrected[name]), chi2 / samples / (methods - 1)]
+            concordance = chi2 / samples / (methods - 1)
+            result = [TableCell(chi2, f"{chi2:.1f}"), _p_cell(corrected[name]), concordance]
         rows.append([name, methods, samples, *result])
     key = f"A test needs a block of {LEAST_BLOCK} images; p is Bonferroni-corrected for {len(tests)} tests."
     return table(rows, ["Scores", "Methods", "Images", "χ²", "p", "Kendall's W"], f"{caption} {key}".strip())
@@ -176,13 +155,12 @@ def critical_difference(block: pd.DataFrame) -> float:
 def rank_agreement(pairs: Pairs, less: Pairs = ()) -> Estimate:
     """Compute Kendall's tau-b between the methods' means in two blocks, on what all the blocks share.
 
+    Student's interval comes from a bootstrap's variance over the samples; fewer than ten get none.
+    More than three blocks are each taken for a trained network, and a jackknife adds their variance.
+
     Args:
         pairs: Pairs of results of `Scores.block`, whose taus are averaged.
         less: Further pairs, whose average tau is subtracted.
-
-    Returns:
-        Tau, with Student's interval from a bootstrap's variance over the samples; fewer than ten get none.
-        More than three blocks are each taken for a trained network, and a jackknife adds their variance.
     """
     if not pairs:
         raise InputError("A rank agreement needs at least one pair of blocks.")
@@ -213,18 +191,14 @@ def rank_agreement(pairs: Pairs, less: Pairs = ()) -> Estimate:
 
 
 def rank_plot(blocks: Mapping[str, pd.DataFrame], caption: str = "") -> Plot:
-    """Draw methods' mean ranks, and join those that Nemenyi's test cannot tell apart.
+    """Draw a critical-difference diagram, which joins the methods that Nemenyi's test cannot tell apart.
 
-    Args:
-        blocks: By title, samples by methods with higher as better, as `Scores.block` gives them.
-        caption: The text under the figure, to which a key is added.
-
-    Returns:
-        The plot, with a panel for each block of at least 30 samples.
+    Each of `blocks`, from `Scores.block` by title, gets a panel if it has 30 samples. It is upright, unlike
+    Demšar's, so that many names fit a narrow page. `caption` starts the caption.
     """
     panels = []
     for title, block in blocks.items():
-        if testable(block):
+        if _testable(block):
             ranks = block.rank(axis=1, ascending=False).mean().sort_values(kind="stable")
             listed = ", ".join(f"{method_title(name)} {rank:.1f}" for name, rank in ranks.items())
             alt = f"Critical-difference diagram of {title}. Mean ranks: {listed}."

@@ -94,21 +94,14 @@ def t_interval(estimate: Estimate, error: float, dof: float, level: float = 0.95
     return estimate._replace(low=float(low), high=float(high))
 
 
-def mean_interval(values: np.ndarray, level: float = 0.95) -> Estimate:
-    """Average `values`, with Student's interval. NaNs are counted, and left out."""
-    return seed_estimate(values[:, None], level)
-
-
 def seed_estimate(values: ArrayLike, level: float = 0.95, bounds: Bounds = UNBOUNDED) -> Estimate:
     """Average over images and training seeds, with Student's interval for new images and a new training.
 
     Args:
         values: A row for each image and a column for each seed. With one seed, only the images are random.
+            An image that lacks a value counts as `not_ok`.
         level: The confidence level.
         bounds: Where the interval is cut.
-
-    Returns:
-        The mean. An image that lacks a value counts as `not_ok`.
     """
     mean, error, dof = seed_moments(values)
     return t_interval(mean, error, dof, level).clipped(bounds)
@@ -120,7 +113,7 @@ def seed_moments(values: ArrayLike) -> tuple[Estimate, float, float]:
     In a two-way model with random effects, the variance of the mean of N by S values is
     :math:`(MS_\mathrm{seed} + \max(MS_\mathrm{image} - MS_\mathrm{residual}, 0)) / NS`.
     """
-    given = np.asarray(values, dtype=float)
+    given = np.column_stack([np.asarray(values, dtype=float)])  # a flat array is one seed
     cells = given[~np.isnan(given).any(1)]
     images, seeds = cells.shape
     mean = Estimate(float(cells.mean()) if images else math.nan, n=images, not_ok=len(given) - images)
@@ -150,15 +143,11 @@ def resample(
     weighted: bool = False,
     between: tuple[float, int] | None = None,
 ) -> list[Estimate]:
-    """Bootstrap each of a statistic's outputs over the complete samples. Every run makes the same draws.
+    """Bootstrap each of a statistic's outputs over the `complete` samples. Every run makes the same draws.
 
-    Args:
-        statistic: Takes indices of the complete samples along the last axis: one draw, or a draw in each row.
-        complete: Whether each sample has all its values.
-        level: The confidence level.
-        weighted: Pass `statistic` how often each sample was drawn, in place of indices.
-        between: A variance between trained models, and its degrees of freedom, to add to the bootstrap's.
-            The interval is then Student's, and otherwise a percentile interval.
+    Along its last axis, `statistic` gets the indices drawn or, if `weighted`, how often each was drawn.
+    `between` is a variance between trained models and its degrees of freedom, to add to the bootstrap's.
+    The interval is then Student's, and otherwise a percentile interval.
     """
     count = int(complete.sum())
     means = np.atleast_1d(statistic(np.ones(count) if weighted else np.arange(count))) if count else [np.nan]

@@ -20,6 +20,23 @@ from xaibook.report.scores import Scores
 from xaibook.report.statistics import Estimate, rounded
 
 Published = Mapping[tuple[str, str], float]
+_LINE_CHARACTERS = 72  # about as many as fit a line of \small type; a wider table wraps its cells
+_TEXT = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "`": "textasciigrave"}
+_MATH = {"×": r"\times", "−": "-", "±": r"\pm", "≤": r"\leq", "≥": r"\geq", "≈": r"\approx", "✓": r"\surd"}
+_LATEX_ESCAPES = {
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+    **{sign: f"\\{name}{{}}" for sign, name in _TEXT.items()},
+    **{sign: f"${sign}$" for sign in "<>|"},
+    **{sign: f"${command}$" for sign, command in _MATH.items()},
+    **{
+        letter: f"$\\{unicodedata.name(letter).split()[-1].lower().replace('lamda', 'lambda')}$"
+        for letter in "αβγδεζηθικλμνξπρστυφχψω"
+    },
+    **{letter: f"$\\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
+    "²": "$^2$",
+    '"': r"\texttt{\char34}",
+    "\xa0": "~",
+}
 
 
 class TableCell(NamedTuple):
@@ -59,7 +76,7 @@ class Table(Shown):
     def to_latex(self, label: str = "") -> str:
         """Return a LaTeX `table` that needs the package booktabs. `label` is its key for references."""
         rows, caption = self._plain()
-        return booktabs(self.header, rows, caption.removeprefix(self.label), label)
+        return _booktabs(self.header, rows, caption.removeprefix(self.label), label)
 
     def __repr__(self) -> str:
         rows, caption = self._plain()
@@ -95,16 +112,13 @@ def _expanded(values: Sequence[object]) -> pd.DataFrame:
 def table(
     rows: Iterable[Iterable[object]], header: Sequence[str], caption: str, *, columns: Sequence[str] = ()
 ) -> Table:
-    """Make a table of any text, numbers and estimates.
+    """Make a `Table` of any text, numbers and estimates.
 
     Args:
         rows: The cells. Floats show with two decimals, and None or NaN as a dash.
         header: The columns' titles.
         caption: What the table shows.
         columns: The columns' names in `to_frame`, if they differ from the header.
-
-    Returns:
-        The table.
     """
     cells = [list(map(_as_cell, row)) for row in rows]
     titles = list(map(str, header))
@@ -131,21 +145,16 @@ def published_value(published: Published, backbone: str, method: str) -> float |
     return published.get((backbone, method), published.get(("all", method)))
 
 
-def why_empty(statuses: pd.Series) -> str:
+def why_empty(scores: Scores, backbone: str, method: str) -> str:
+    statuses = scores.cell(backbone, method)["status"]
     reasons = statuses[statuses != "no_annotation"] if (statuses != "no_annotation").any() else statuses
     return "not run" if reasons.empty else str(reasons.mode().iloc[0]).replace("_", " ")
 
 
 def score_table(scores: Scores, published: Published | None = None, caption: str = "") -> Table:
-    """Tabulate each method's mean on each backbone, with its 95% confidence interval and counts.
+    """Tabulate each method's mean in `scores` on each backbone, with its 95% confidence interval and counts.
 
-    Args:
-        scores: One metric's scores.
-        published: A paper's values, from `published`, to put beside ours.
-        caption: The start of the caption.
-
-    Returns:
-        A table with a row for each method.
+    A paper's values, from `published`, go beside ours. `caption` starts the caption.
     """
     header = ["Method"]
     columns = ["Method"]
@@ -155,9 +164,7 @@ def score_table(scores: Scores, published: Published | None = None, caption: str
         columns += [backbone, f"{backbone} paper"] if published else [backbone]
         for method, row in zip(scores.methods, rows, strict=True):
             mean = scores.mean(backbone, method)
-            row.append(
-                mean if mean.n else TableCell(mean, "", why_empty(scores.cell(backbone, method)["status"]))
-            )
+            row.append(mean if mean.n else TableCell(mean, "", why_empty(scores, backbone, method)))
             if published:
                 value = published_value(published, backbone, method)
                 row.append(None if value is None else float(value))
@@ -166,15 +173,9 @@ def score_table(scores: Scores, published: Published | None = None, caption: str
 
 
 def published_table(published: Published, backbones: Sequence[str], caption: str = "") -> Table:
-    """Tabulate a paper's values for backbones that this run has not scored, each marked as not run.
+    """Tabulate a paper's values, from `published`, for `backbones` that this run has not scored.
 
-    Args:
-        published: The paper's values, from `published`.
-        backbones: Their names or titles.
-        caption: The start of the caption.
-
-    Returns:
-        A table with a row for each method that has a value.
+    Backbones go by name or title, and each value is marked as not run. `caption` starts the caption.
     """
     titles = list(map(backbone_title, backbones))
     cells = {key: TableCell(value, rounded(value), below="not\xa0run") for key, value in published.items()}
@@ -188,15 +189,7 @@ def published_table(published: Published, backbones: Sequence[str], caption: str
 
 
 def ranking_table(scores: Scores, caption: str = "") -> Table:
-    """Rank each backbone's methods, on the samples that all of them have.
-
-    Args:
-        scores: One metric's scores.
-        caption: The start of the caption.
-
-    Returns:
-        A table with a row for each rank, best first.
-    """
+    """Rank each backbone's methods in `scores`, best first, on shared samples, under `caption`."""
 
     def ranked(method: str, mean: Estimate) -> TableCell:
         value = {"method": method_title(method), **mean._asdict()}
@@ -214,14 +207,7 @@ def ranking_table(scores: Scores, caption: str = "") -> Table:
 
 
 def status_table(rows: pd.DataFrame) -> Table:
-    """Tabulate why some rows have no value.
-
-    Args:
-        rows: A long table.
-
-    Returns:
-        A table that counts the images for each reason and data set.
-    """
+    """Tabulate why some `rows` of a long table have no value: a count of images by reason and data set."""
     models = rows["model"].map(without_seed)
     unscored = rows.assign(backbone=models.map(backbone_titles(models.unique()))).query("status != 'ok'")
     listed = []
@@ -236,37 +222,18 @@ def status_table(rows: pd.DataFrame) -> Table:
     return table(listed, ["Reason", "Data", "Affects", "Images"], caption)
 
 
-_LINE_CHARACTERS = 72  # about as many as fit a line of \small type; a wider table wraps its cells
-_TEXT = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "`": "textasciigrave"}
-_MATH = {"×": r"\times", "−": "-", "±": r"\pm", "≤": r"\leq", "≥": r"\geq", "≈": r"\approx", "✓": r"\surd"}
-_ESCAPES = {
-    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    **{sign: f"\\{name}{{}}" for sign, name in _TEXT.items()},
-    **{sign: f"${sign}$" for sign in "<>|"},
-    **{sign: f"${command}$" for sign, command in _MATH.items()},
-    **{
-        letter: f"$\\{unicodedata.name(letter).split()[-1].lower().replace('lamda', 'lambda')}$"
-        for letter in "αβγδεζηθικλμνξπρστυφχψω"
-    },
-    **{letter: f"$\\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
-    "²": "$^2$",
-    '"': r"\texttt{\char34}",
-    "\xa0": "~",
-}
-
-
-def escape(text: str) -> str:
-    """Make `text` print as it is written."""
-    escaped = re.sub(r"\s+", " ", text.translate(str.maketrans(_ESCAPES))).strip()
+def escape_latex(text: str) -> str:
+    escaped = re.sub(r"\s+", " ", text.translate(str.maketrans(_LATEX_ESCAPES))).strip()
     # Two hyphens would join into a dash, and the line above would take a leading [ or * as its option.
     return re.sub(r"^(?=[\[*])|(?<=-)(?=-)", "{}", escaped)
 
 
-def booktabs(header: Sequence[str], rows: Sequence[Sequence[str]], caption: str, label: str) -> str:
-    """Lay out cells of plain text as a floating table."""
+def _booktabs(header: Sequence[str], rows: Sequence[Sequence[str]], caption: str, label: str) -> str:
+    """Lay out cells of plain text as a floating table that pdflatex compiles with booktabs alone."""
     columns = list(zip(header, *rows, strict=True))
     widths = [max(map(len, column)) + 2 for column in columns]
-    layout, start, end = "l" * len(header), "", r" \\"
+    layout = "l" * len(header)
+    start, end = "", r" \\"
     if sum(widths) > _LINE_CHARACTERS:
         # A column gets room for its longest word, and a share of the rest by its longest cell.
         words = [max(map(len, " ".join(column).split(" "))) + 3 for column in columns]
@@ -274,10 +241,10 @@ def booktabs(header: Sequence[str], rows: Sequence[Sequence[str]], caption: str,
         widths = [word + round(spare * min(width, 60)) for word, width in zip(words, widths, strict=True)]
         layout = "".join(rf"p{{\dimexpr {w / sum(widths):.3f}\linewidth - 2\tabcolsep}}" for w in widths)
         start, end = r"\raggedright ", r" \tabularnewline"
-    head, *body = (" & ".join(start + escape(cell) for cell in row) + end for row in [header, *rows])
+    head, *body = (" & ".join(start + escape_latex(cell) for cell in row) + end for row in [header, *rows])
     lines = [
         r"\begin{table}\centering\small",
-        rf"\caption{{{escape(caption)}}}" + (rf"\label{{{label}}}" if label else ""),
+        rf"\caption{{{escape_latex(caption)}}}" + (rf"\label{{{label}}}" if label else ""),
         rf"\begin{{tabular}}{{{layout}}}",
         *[r"\toprule", head, r"\midrule", *body, r"\bottomrule"],
         r"\end{tabular}",
