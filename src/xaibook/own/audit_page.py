@@ -10,8 +10,8 @@ from xaibook.explainers.catalog import CONTROLS
 from xaibook.own.findings import MAX_SIMILARITY, MIN_IMAGES, Findings, MetricScores, is_win, listing
 from xaibook.report.charts import interval_plot
 from xaibook.report.display import Shown, render
+from xaibook.report.gallery import gallery
 from xaibook.report.names import marked_title, method_title
-from xaibook.report.pictures import gallery
 from xaibook.report.tables import table
 from xaibook.store.table import decode_settings
 

@@ -17,9 +17,9 @@ from xaibook.report.comparisons import (
     rate,
 )
 from xaibook.report.figures import drawing
+from xaibook.report.gallery import concept_picture, deletion_explorer, gallery, sampling_picture
 from xaibook.report.ledger import ledger_table, verdict_list
 from xaibook.report.names import backbone_title, class_name, dataset_title, method_title
-from xaibook.report.pictures import concept_picture, deletion_explorer, gallery, sampling_picture
 from xaibook.report.published import beside_published, published, published_cells
 from xaibook.report.rows import by_seed, correct, over_seeds, select, with_seeds
 from xaibook.report.scores import Scores, by_method, leads
