@@ -1,6 +1,6 @@
-"""Dots and lines with their intervals. seaborn is given our estimates, and computes none of its own."""
+"""Estimates as dots, lines and grids. seaborn is given our estimates, and computes none of its own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -15,7 +15,7 @@ from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.report.figures import WIDTH, Panel, Plot, plot
 from xaibook.report.names import CONCEPT_COLOURS, CONTROL_GREY, SERIES_COLOURS, method_colour, method_title
 from xaibook.report.scores import Scores
-from xaibook.report.statistics import Estimate
+from xaibook.report.statistics import Estimate, rounded
 from xaibook.report.tables import Published, published_value, why_empty
 
 Label = str | Mapping[str, str]
@@ -34,12 +34,9 @@ def interval_plot(marks: Iterable[Mark], axis: Label, caption: str = "") -> Plot
 
     Args:
         marks: (panel, row, series, estimate, published value or None) for each dot. A series that is a
-            method has its colour, and a control is grey.
+            method has its colour, and a control is grey. Panels, rows and series keep their first order.
         axis: The label of the x axis, whose range all panels then share, or a label for each panel.
         caption: The text under the figure.
-
-    Returns:
-        The plot, with panels, rows and series in the order of their first mark.
     """
     frame = _frame(marks, _MARK_FIELDS)
     size = (WIDTH, 1.7 + 0.16 * frame["panel"].value_counts().max())
@@ -54,15 +51,12 @@ def interval_plot(marks: Iterable[Mark], axis: Label, caption: str = "") -> Plot
 def dot_plot(
     scores: Scores | Mapping[str, Scores], published: Published | None = None, caption: str = ""
 ) -> Plot:
-    """Draw each method's mean and 95% confidence interval, with the controls in grey.
+    """Draw each method's mean and 95% confidence interval, in a panel for each backbone. Controls are grey.
 
     Args:
         scores: One metric's scores, or any number of them by label, each drawn with its own marker.
         published: A paper's values by (backbone, method), drawn as hollow marks beside the first scores.
         caption: The text under the figure.
-
-    Returns:
-        The plot, with a panel for each backbone.
     """
     series = {"This run": scores} if isinstance(scores, Scores) else scores
     backbones = next(iter(series.values())).backbones
@@ -78,7 +72,7 @@ def line_plot(
     doubling: bool = False,
     small: bool = False,
 ) -> Plot:
-    """Draw a line for each series, with its intervals as a band.
+    """Draw a line for each series, with its intervals as a band. Panels and series keep their first order.
 
     Args:
         points: (panel, series, x, estimate) for each point.
@@ -87,9 +81,6 @@ def line_plot(
         caption: The text under the figure.
         doubling: Make x a log axis.
         small: Fit three panels in a row.
-
-    Returns:
-        The plot, with panels and series in the order of their first point.
     """
     frame = _frame(points, ["panel", "series", "x", "estimate"])
     size = (2.7, 2.6) if small else (WIDTH, 3.1)
@@ -171,7 +162,7 @@ def _draw_methods(dots: pd.DataFrame, scores: Scores, axes: Axes) -> None:
     for y, dot in enumerate(dots.drop_duplicates("row").itertuples()):
         labels.append(method_title(dot.row) + (f" ({dot.estimate.n})" if dot.estimate.n else ""))
         if not dot.estimate.n:
-            reason = why_empty(scores.cell(dot.panel, dot.row)["status"])
+            reason = why_empty(scores, dot.panel, dot.row)
             axes.text(0.02, y, reason, transform=axes.get_yaxis_transform(), va="center", style="italic")
         elif dot.row in CONTROLS and dots["series"].nunique() == 1:
             axes.vlines(dot.mean, -0.5, y, CONTROL_GREY, linewidth=0.7, alpha=0.6, zorder=0)
@@ -250,3 +241,78 @@ def _legend(axes: Axes, keys: Mapping[str, Line2D], columns: int = 3) -> None:
     if columns == 3 and len(keys) == 4 and max(len(str(title)) for title in keys) < 9:
         columns = 4
     axes.figure.legend(keys.values(), keys, loc="outside lower center", ncols=columns)
+
+
+def grid_plot(scores: Scores, caption: str = "") -> Plot:
+    """Draw each method's mean in `scores` on each backbone as a shaded cell, in which darker is better.
+
+    A cell also gives its 95% confidence interval. `caption` starts the caption.
+    """
+    cells = {name: [scores.mean(backbone, name) for backbone in scores.backbones] for name in scores.methods}
+    listed = "; ".join(
+        f"{method_title(name)} " + ", ".join(rounded(cell.mean) if cell.n else "none" for cell in row)
+        for name, row in cells.items()
+    )
+    alt = f"Grid of {scores.entry.title} on {', '.join(scores.backbones)}: {listed}."
+    counts = sorted({cell.n for row in cells.values() for cell in row if cell.n}) or [0]
+    span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
+    key = f"Means of {span} images with 95% intervals. Controls are below the line; a dash has no score."
+    size = (1.7 + 0.74 * len(scores.backbones), 0.9 + 0.34 * len(cells))
+    settings = {"xlabel": f"{scores.entry.title} ({scores.entry.better} is better, and darker)"}
+    return plot([Panel(partial(_draw_means, cells, scores), size, alt, settings)], f"{caption} {key}", 720)
+
+
+def agreement_plot(pairs: Mapping[tuple[str, str], Estimate], label: str, caption: str = "") -> Plot:
+    """Draw correlations as a shaded triangle, in which a value is bold if its interval excludes 0.
+
+    Args:
+        pairs: The correlation for each pair of names.
+        label: The title, which names the correlation.
+        caption: The text under the figure, to which a key is added.
+    """
+    names = list(dict.fromkeys(name for pair in pairs for name in pair))
+    listed = "; ".join(f"{a} and {b} {estimate.brief()}" for (a, b), estimate in pairs.items() if estimate.n)
+    key = "Blue pairs agree and red ones disagree. A bold value's 95% interval excludes 0."
+    size = (1.6 + 0.42 * len(names), 1.6 + 0.3 * len(names))
+    draw = partial(_draw_pairs, dict(pairs), names)
+    return plot([Panel(draw, size, f"Grid of {label}: {listed}.", {"title": label})], f"{caption} {key}", 680)
+
+
+def _draw_means(cells: Mapping[str, Sequence[Estimate]], scores: Scores, axes: Axes) -> None:
+    means = np.array([[cell.mean for cell in row] for row in cells.values()])
+    merit = means if scores.entry.better == "higher" else -means
+    known = merit[np.isfinite(merit)] if np.isfinite(merit).any() else np.zeros(1)
+    shades = (merit - known.min()) / (np.ptp(known) or 1)
+    _heatmap(shades / 1.1, "Blues", list(map(method_title, cells)), scores.backbones, axes)
+    for (y, x), shade in np.ndenumerate(shades):
+        cell = cells[scores.methods[y]][x]
+        mean, _, interval = cell.brief().partition(" ") if cell.n else ("–", "", "")
+        write = partial(axes.text, ha="center", va="center", color="white" if shade > 0.68 else "black")
+        write(x + 0.5, y + 0.35, mean, size=9.5, weight="bold")
+        write(x + 0.5, y + 0.76, interval, size=6.8)
+    if first_control := next((y for y, name in enumerate(cells) if name in CONTROLS), 0):
+        axes.axhline(first_control, color="black", linewidth=1)
+    axes.xaxis.tick_top()
+
+
+def _draw_pairs(pairs: Mapping[tuple[str, str], Estimate], names: list[str], axes: Axes) -> None:
+    values = np.full((len(names) - 1,) * 2, np.nan)
+    for pair, estimate in pairs.items():
+        x, y = sorted(map(names.index, pair))
+        values[y - 1, x] = estimate.mean
+        text = f"{estimate.mean:z.1f}".replace("-", "−") if estimate.n else "–"
+        weight = "bold" if estimate.low > 0 or estimate.high < 0 else "normal"
+        colour = "white" if abs(estimate.mean) > 0.6 else "black"
+        axes.text(x + 0.5, y - 0.5, text, ha="center", va="center", weight=weight, color=colour)
+    _heatmap(values / 2 + 0.5, "RdBu", names[1:], names[:-1], axes)
+    axes.set_xticklabels(names[:-1], rotation=40, ha="right")
+
+
+def _heatmap(shades: np.ndarray, cmap: str, rows: list[str], columns: list[str], axes: Axes) -> None:
+    import seaborn as sns
+
+    # The names go on afterwards, because seaborn would measure them as maths.
+    sns.heatmap(shades, vmin=0, vmax=1, cmap=cmap, cbar=False, xticklabels=False, yticklabels=False, ax=axes)
+    axes.set_xticks(np.arange(len(columns)) + 0.5, columns)
+    axes.set_yticks(np.arange(len(rows)) + 0.5, rows)
+    axes.tick_params(length=0)
