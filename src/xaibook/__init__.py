@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from xaibook.papers.fact.traces import Fact
     from xaibook.publish.chapter import Chapter
 
+__all__ = [
+    "Chapter", "ConceptModel", "Dataset", "Fact", "Outcome", "Sample", "Study", "XaibookError", "audit",
+    "audit_report", "concept_consistency", "explain", "load_dataset", "load_model", "register_dataset",
+    "register_network", "score", "train_shapley",
+]  # fmt: skip
+
 # Imported on first use: torch takes seconds to load, and the command line rarely needs it.
 _HOMES = {
     "Chapter": "publish.chapter",
@@ -44,7 +50,6 @@ _HOMES = {
     "score": "metrics.score",
     "train_shapley": "experiments.shapley",
 }
-__all__ = list(_HOMES)
 sys.meta_path.append(MovedModules())
 
 

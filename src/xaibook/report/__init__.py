@@ -1,5 +1,4 @@
 """From the long table to statistics, claims, tables and figures. Nothing here imports torch."""
-# ruff: noqa: F401
 
 from xaibook.report.charts import agreement_plot, dot_plot, grid_plot, interval_plot, line_plot
 from xaibook.report.claims import Baseline, judge
@@ -35,4 +34,14 @@ from xaibook.report.significance import (
 from xaibook.report.statistics import Estimate, seed_estimate
 from xaibook.report.tables import Table, published_table, ranking_table, score_table, status_table, table
 
-__all__ = sorted(name for name, value in globals().items() if callable(value))  # all that is imported above
+__all__ = [
+    "Baseline", "Estimate", "Scores", "Table", "agreement_plot", "anova_table", "attack_readings",
+    "backbone_title", "beside_published", "bootstrap", "by_method", "by_seed", "class_name", "cohens_d",
+    "concept_picture", "correct", "dataset_title", "deletion_explorer", "detectable_gap", "detection",
+    "detection_curve", "detection_gap", "dot_plot", "drawing", "estimate", "friedman_table", "gallery",
+    "grid_plot", "interval_plot", "judge", "lead", "leads", "least", "ledger_table", "line_plot",
+    "method_title", "over_seeds", "paired_table", "pairwise_estimate", "published", "published_cells",
+    "published_table", "rank_agreement", "rank_plot", "ranking_table", "rate", "sampling_picture",
+    "score_table", "seed_estimate", "seed_table", "select", "status_table", "table", "verdict_list",
+    "with_seeds",
+]  # fmt: skip
