@@ -38,4 +38,4 @@ def offline(monkeypatch):
         raise ConnectionError("no route to the hub")
 
     monkeypatch.setattr("timm.models._hub.hf_hub_download", refuse)
-    monkeypatch.setattr("xaibook.models.google_vit.hf_hub_download", refuse)
+    monkeypatch.setattr("xaibook.models.hub.hf_hub_download", refuse)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from xaibook.experiments.shapley import train_shapley
     from xaibook.experiments.studies import Outcome, Study
     from xaibook.experiments.training import register_network
-    from xaibook.explainers.explain import explain
+    from xaibook.explainers.method import explain
     from xaibook.metrics.score import score
     from xaibook.models.loading import load_model
     from xaibook.own.run import audit_report
@@ -57,7 +57,7 @@ _HOMES = {
     "audit": "experiments.audit",
     "audit_report": "own.run",
     "concept_consistency": "papers.fact.measures",
-    "explain": "explainers.explain",
+    "explain": "explainers.method",
     "load_dataset": "datasets.catalog",
     "load_model": "models.loading",
     "register_dataset": "datasets.catalog",

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import xaibook as xb
 from xaibook.cli import app
 from xaibook.datasets import catalog
-from xaibook.datasets.catalog import Archive, DatasetEntry
+from xaibook.datasets.catalog import DatasetEntry
 from xaibook.datasets.download import download
 
 
@@ -37,9 +37,7 @@ def server():
 
     def offer(name, body):
         served.files[f"/{name}"] = body
-        return Archive(
-            f"http://127.0.0.1:{served.server_port}/{name}", f"sha256:{hashlib.sha256(body).hexdigest()}"
-        )
+        return {f"http://127.0.0.1:{served.server_port}/{name}": f"sha256:{hashlib.sha256(body).hexdigest()}"}
 
     with HTTPServer(("127.0.0.1", 0), Handler) as served:
         served.files, served.cut, served.asked, served.offer = {}, set(), [], offer
@@ -67,9 +65,7 @@ def tarred(name, body=b"content", link=None):
 def test_data_get_downloads_once_with_progress(server, monkeypatch, tmp_path):
     Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "JPEG")
     archive = server.offer("a.tgz", tarred("imagenette2-320/val/n01440764/a.JPEG", photo.getvalue()))
-    monkeypatch.setitem(
-        catalog.DATASETS, "imagenette", DatasetEntry("imagenet.load_imagenette", "", (archive,))
-    )
+    monkeypatch.setitem(catalog.DATASETS, "imagenette", DatasetEntry("imagenet.load_imagenette", "", archive))
     assert re.search("imagenette +missing", CliRunner().invoke(app, ["data", "list"]).output)
     first, second = (CliRunner().invoke(app, ["data", "get", "imagenette"]) for _ in range(2))
     assert "100%" in first.stderr
@@ -82,7 +78,7 @@ def test_data_get_downloads_once_with_progress(server, monkeypatch, tmp_path):
 def test_wafer_maps_download_and_a_failure_names_the_other_source(server, monkeypatch):
     pickled = (Path(__file__).parent / "pickles/python2-pandas0.19.pkl").read_bytes()
     archive = server.offer("wm811k-wafer-map", zipped("LSWMD.pkl", pickled))
-    monkeypatch.setitem(catalog.DATASETS, "wm811k", replace(catalog.DATASETS["wm811k"], archives=(archive,)))
+    monkeypatch.setitem(catalog.DATASETS, "wm811k", replace(catalog.DATASETS["wm811k"], archives=archive))
     server.cut.add("/wm811k-wafer-map")
     assert "MIR-WM811K.zip" in str(CliRunner().invoke(app, ["data", "get", "wm811k"]).exception)
     server.cut.clear()
@@ -90,7 +86,7 @@ def test_wafer_maps_download_and_a_failure_names_the_other_source(server, monkey
 
 
 def test_a_broken_connection_leaves_no_data_and_keeps_finished_archives(server, tmp_path):
-    archives = [server.offer("a.zip", zipped("a/1")), server.offer("b.tgz", tarred("b/2"))]
+    archives = server.offer("a.zip", zipped("a/1")) | server.offer("b.tgz", tarred("b/2"))
     server.cut.add("/b.tgz")
     with pytest.raises(xb.XaibookError, match="Cannot download"):
         download(archives, tmp_path / "set")
@@ -105,7 +101,7 @@ def test_an_interrupted_unpacking_leaves_no_data(server, tmp_path, monkeypatch):
     def interrupt(*args, **kwargs):
         raise KeyboardInterrupt
 
-    archives = [server.offer("a.zip", zipped("a/1")), server.offer("b.tgz", tarred("b/2"))]
+    archives = server.offer("a.zip", zipped("a/1")) | server.offer("b.tgz", tarred("b/2"))
     monkeypatch.setattr(tarfile.TarFile, "extractall", interrupt)
     with pytest.raises(KeyboardInterrupt):
         download(archives, tmp_path / "set")
@@ -117,14 +113,14 @@ def test_a_wrong_checksum_a_missing_file_and_a_full_folder(server, tmp_path):
     archive = server.offer("a.zip", zipped("a"))
     server.files["/a.zip"] = zipped("b")
     with pytest.raises(xb.XaibookError, match="checksum"):
-        download([archive], tmp_path / "set")
+        download(archive, tmp_path / "set")
     server.files.clear()
     with pytest.raises(xb.XaibookError, match="404"):
-        download([archive], tmp_path / "set")
+        download(archive, tmp_path / "set")
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     (tmp_path / "set/mine").mkdir(parents=True)
     with pytest.raises(xb.XaibookError, match="Move them away"):
-        download([archive], tmp_path / "set")
+        download(archive, tmp_path / "set")
 
 
 @pytest.mark.parametrize("kind", ["tar up", "zip up", "absolute", "link"])
@@ -136,13 +132,13 @@ def test_an_archive_cannot_write_outside_its_folder(server, tmp_path, kind):
         "link": tarred("escaped", link=str(tmp_path)),
     }
     with pytest.raises(xb.XaibookError, match="points outside"):
-        download([server.offer("a", bodies[kind])], tmp_path / "set")
+        download(server.offer("a", bodies[kind]), tmp_path / "set")
     assert not list(tmp_path.rglob("escaped"))
     assert not (tmp_path / "set").exists()
 
 
 def test_a_file_that_is_no_archive_is_kept_as_it_is(server, tmp_path):
-    download([replace(server.offer("digits.gz", b"plain"), unpack=False)], tmp_path / "mnist")
+    download(server.offer("digits.gz", b"plain"), tmp_path / "mnist")
     assert {path.name: path.read_bytes() for path in (tmp_path / "mnist").iterdir()} == {
         "digits.gz": b"plain"
     }

@@ -12,7 +12,7 @@ from PIL import Image
 
 import xaibook as xb
 from xaibook.datasets.annotations import read_solution_csv
-from xaibook.datasets.imagenet import class_map
+from xaibook.datasets.coco_voc import class_map
 from xaibook.datasets.images import box_mask, mask_tensor, tight_box
 from xaibook.report import class_name
 

@@ -10,9 +10,8 @@ from helpers import random_images, small_cnn
 from PIL import Image
 
 import xaibook as xb
-from xaibook.datasets import imagenet, resized
-from xaibook.datasets.resized import keeping_resized
-from xaibook.datasets.sample import Dataset, shuffled
+from xaibook.datasets import imagenet
+from xaibook.datasets.sample import Dataset, keeping_resized, shuffled
 from xaibook.models import classifying
 from xaibook.store.snapshots import Snapshots
 
@@ -57,7 +56,7 @@ def test_training_decodes_each_image_once_and_learns_the_same_weights(monkeypatc
 
 
 def test_an_image_is_read_again_if_eight_bits_would_change_it_or_memory_is_full(monkeypatch):
-    monkeypatch.setattr(resized, "MAX_BYTES", 2 * 3 * 16 * 16)
+    monkeypatch.setattr("xaibook.datasets.sample.MAX_KEPT_BYTES", 2 * 3 * 16 * 16)
     images = torch.cat([random_images(1), eight_bit(3)])
     data, reads = counted(images)
     data = keeping_resized(data)

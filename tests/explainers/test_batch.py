@@ -4,10 +4,9 @@ import pytest
 import torch
 from helpers import linear_model, random_images, recording
 
-from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Batch
 from xaibook.models.devices import BatchLimit
-from xaibook.models.engine import Engine
-from xaibook.models.model import Model
+from xaibook.models.model import Engine, Model
 
 
 @pytest.fixture

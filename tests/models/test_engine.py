@@ -10,8 +10,7 @@ import xaibook as xb
 from xaibook.explainers.catalog import METHODS
 from xaibook.explainers.method import as_method
 from xaibook.models.attention import read_heads
-from xaibook.models.engine import fused
-from xaibook.models.model import frozen_eval
+from xaibook.models.model import frozen_eval, fused
 
 
 def with_statistics(network):
@@ -75,7 +74,7 @@ def test_a_network_that_tuning_would_change_keeps_its_logits(how):
 def test_tuning_does_not_change_a_map(method, monkeypatch):
     network, images, settings = with_statistics(small_cnn()), random_images(16), FEW_PASSES.get(method, {})
     maps = xb.explain(network, images, method, **settings)
-    monkeypatch.setattr("xaibook.models.engine.fused", lambda model, image: model)
+    monkeypatch.setattr("xaibook.models.model.fused", lambda model, image: model)
     assert_close(maps, xb.explain(network, images, method, **settings), atol=1e-4 * maps.abs().max(), rtol=0)
 
 

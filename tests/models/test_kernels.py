@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import xaibook as xb
 from xaibook.explainers.relevance import RelevanceRules
-from xaibook.models import engine, kernels, packed
+from xaibook.models import kernels
 from xaibook.models.kernels import fast_kernels, onednn_wins
-from xaibook.models.model import frozen_eval
+from xaibook.models.model import frozen_eval, make_engine
 from xaibook.papers.fact.bcos import BcosConv, BcosLinear
 
 needs_onednn = pytest.mark.skipif(
@@ -29,8 +29,14 @@ def calls(monkeypatch):
     monkeypatch.setattr(kernels, "OPERATION_COST", 0)
     monkeypatch.setattr(kernels, "MIN_MULTIPLICATIONS", 0)
     monkeypatch.setattr(kernels, "_gain", lambda kind, dtype, threads: 2.0 if dtype == torch.float32 else 0.0)
-    seen, call = [], packed.PackedLayer.__call__
-    monkeypatch.setattr(packed.PackedLayer, "__call__", lambda *args: seen.append(args[0]) or call(*args))
+    seen, choose = [], kernels._Weight.layer
+
+    def record(*args):
+        if layer := choose(*args):
+            seen.append(layer)
+        return layer
+
+    monkeypatch.setattr(kernels._Weight, "layer", record)
     return seen
 
 
@@ -53,7 +59,7 @@ def output_and_gradient(network, inputs):
 def engine_of(network, precision="fp32"):
     model = xb.load_model(network)
     with frozen_eval(model):
-        return engine.make_engine(model, random_images(1), precision)
+        return make_engine(model, random_images(1), precision)
 
 
 @needs_onednn
@@ -205,7 +211,7 @@ def test_a_plain_engine_keeps_the_folds_and_the_precision(calls):
 @pytest.mark.parametrize("make", [small_vit, small_cnn])
 def test_a_kernel_that_fails_or_moves_the_logits_is_not_used(calls, monkeypatch, fault, make):
     assert engine_of(make()).fast.kernels is not None
-    monkeypatch.setattr(packed.PackedLinear, "forward", fault)
+    monkeypatch.setattr(kernels.PackedLinear, "forward", fault)
     found = engine_of(make()).fast
     assert found.kernels is None
     assert found.channels_last == (make is small_cnn)
@@ -235,7 +241,7 @@ def test_a_network_of_small_layers_keeps_torchs_kernels(calls, monkeypatch):
 
 def test_the_trial_refuses_missing_or_wrong_operators_and_draws_nothing(fresh_trial, monkeypatch):
     monkeypatch.setattr(kernels, "_seconds", lambda work: 9 if "plain" in work.args[0].__name__ else 1)
-    monkeypatch.setattr(packed.PackedLinear, "backward", lambda self, gradient, shape: gradient)
+    monkeypatch.setattr(kernels.PackedLinear, "backward", lambda self, gradient, shape: gradient)
     state = torch.get_rng_state()
     assert not onednn_wins("linear", torch.float32)
     monkeypatch.setattr(torch.ops, "mkldnn", object())

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from xaibook.models.muon import Muon
+from xaibook.models.fitting import Muon
 
 
 def take_steps(network, optimisers, count=3):

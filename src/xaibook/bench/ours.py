@@ -12,7 +12,7 @@ from xaibook.datasets.sample import Sample
 from xaibook.experiments.audit import audit
 from xaibook.experiments.plan import Metrics
 from xaibook.metrics.score import score
-from xaibook.models.engine import Precision
+from xaibook.models.model import Precision
 
 # The benchmark paper's protocol, which is also Quantus's.
 CORRELATION: dict[str, Any] = {"unit": "value", "transform": "abs", "fill": "min"}
@@ -62,5 +62,5 @@ def deletion(inputs: Inputs, maps: Tensor, steps: int) -> Results:
 
 def deletion_as_loaded(inputs: Inputs, maps: Tensor, steps: int) -> Results:
     """The same curves by the same code, on the model as it was loaded."""
-    with mock.patch("xaibook.models.engine.fused", lambda model, image: model):
+    with mock.patch("xaibook.models.model.fused", lambda model, image: model):
         return deletion(inputs, maps, steps)

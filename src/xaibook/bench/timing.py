@@ -24,11 +24,9 @@ from torchvision.transforms.functional import to_pil_image
 from xaibook.datasets.catalog import load_dataset
 from xaibook.experiments.audit import audit
 from xaibook.models.devices import fast_in_bf16, synchronise
-from xaibook.models.engine import Precision, make_engine
-from xaibook.models.kernels import FastKernels
+from xaibook.models.kernels import USUAL_BATCH, FastKernels
 from xaibook.models.loading import load_model
-from xaibook.models.model import Model, frozen_eval
-from xaibook.models.packed import USUAL_BATCH
+from xaibook.models.model import Model, Precision, frozen_eval, make_engine
 
 REPEATS = 2
 

@@ -75,9 +75,8 @@ def load_cub(
     if (folder := folder_with(root, (".", "CUB_200_2011"), "images.txt")) is None:
         return Dataset.empty("cub")
     files = dict(_read_fields(folder / "images.txt", [str, str]))
-    species = {
-        name: row[0] for name, row in _by_image(folder / "image_class_labels.txt", [int], files).items()
-    }
+    rows = _by_image(folder / "image_class_labels.txt", [int], files)
+    species = {name: number for name, (number,) in rows.items()}
     in_train = _by_image(folder / "train_test_split.txt", [_flag], files)
     boxes = _by_image(folder / "bounding_boxes.txt", [float] * 4, files)
     kept = _chosen_classes(classes, set(species.values()))

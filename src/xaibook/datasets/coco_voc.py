@@ -1,12 +1,13 @@
 """COCO val2017 and Pascal VOC 2012, with a mask and boxes for each category in a photo."""
 
+import csv
 import re
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from xaibook.datasets.annotations import VOID, Annotation, coco_box, coco_mask, read_coco_index, read_xml
-from xaibook.datasets.imagenet import class_map
 from xaibook.datasets.images import Boxes, box_tensor, files_by_stem, image_tensor, mask_tensor, open_image
 from xaibook.datasets.sample import Category, Dataset, Sample, shuffled, with_categories
 from xaibook.errors import InputError, describe
@@ -16,6 +17,21 @@ VOC_CATEGORIES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable",
     "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor",
 )  # fmt: skip
+
+
+@cache
+def class_map() -> dict[str, tuple[int, ...]]:
+    """Read the ImageNet classes that map to each category of COCO, VOC and the packaged scenes.
+
+    The table is model-labelled. A class maps to a category when it names that thing, a kind of it (a beagle
+    is a dog) or its main part (a toilet seat). A category with no such class is absent.
+    """
+    table = {}
+    for row in csv.DictReader(Path(__file__).with_name("class_map.csv").read_text().splitlines()):
+        spans = [[int(end) for end in span.split("-")] for span in row["imagenet_classes"].split()]
+        for category in row["categories"].split("|"):
+            table[category] = tuple(index for span in spans for index in range(span[0], span[-1] + 1))
+    return table
 
 
 def category(

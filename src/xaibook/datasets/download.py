@@ -3,30 +3,26 @@
 import shutil
 import tarfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 
 import pooch
 
-from xaibook.datasets.catalog import Archive
 from xaibook.errors import InputError, XaibookError, describe
 
 
-def download(archives: Sequence[Archive], target: Path) -> None:
-    """Unpack `archives` into the new folder `target`. After a failure, finished downloads are reused."""
+def download(archives: Mapping[str, str], target: Path) -> None:
+    """Unpack `archives`, a checksum by URL, into a new folder. A second try reuses finished downloads."""
     if target.exists() and any(target.iterdir()):
         raise InputError(f"{target} holds files, but not the data set. Move them away and try again.")
     staging = target.with_name(f".{target.name}.download")
-    fetched = [_fetch(archive, staging) for archive in archives]
+    fetched = [_fetch(url, checksum, staging) for url, checksum in archives.items()]
     unpacked = staging / "unpacked"
     shutil.rmtree(unpacked, ignore_errors=True)  # left by a run that was killed
     try:
         unpacked.mkdir()
-        for archive, path in zip(archives, fetched, strict=True):
-            if archive.unpack:
-                _unpack(path, unpacked)
-            else:
-                shutil.copy(path, unpacked)
+        for path in fetched:
+            _unpack(path, unpacked)
         if target.exists():
             target.rmdir()
         unpacked.rename(target)
@@ -35,18 +31,17 @@ def download(archives: Sequence[Archive], target: Path) -> None:
     shutil.rmtree(staging)
 
 
-def _fetch(archive: Archive, folder: Path) -> Path:
-    name = archive.url.rsplit("/", 1)[-1]
+def _fetch(url: str, checksum: str, folder: Path) -> Path:
     try:
-        return Path(pooch.retrieve(archive.url, archive.checksum, name, folder, progressbar=True))
+        return Path(pooch.retrieve(url, checksum, url.rsplit("/", 1)[-1], folder, progressbar=True))
     except ValueError as error:
         raise XaibookError(
-            f"{archive.url} does not have the checksum {archive.checksum}, so it was discarded. "
+            f"{url} does not have the checksum {checksum}, so it was discarded. "
             "Try again; if it still differs, the file has changed at its source."
         ) from error
     except OSError as error:
         raise XaibookError(
-            f"Cannot download {archive.url} ({describe(error)}). Check the connection and the free space, "
+            f"Cannot download {url} ({describe(error)}). Check the connection and the free space, "
             f"or put the file in {folder} yourself, and run the command again."
         ) from error
 
@@ -58,6 +53,8 @@ def _unpack(path: Path, folder: Path) -> None:
                 for member in tar:
                     _check_member(path, member.name, plain=member.isfile() or member.isdir())
                 tar.extractall(folder, filter="data")
+        elif path.suffixes == [".gz"]:  # one compressed file, which its loader reads as it is
+            shutil.copy(path, folder)
         else:
             with zipfile.ZipFile(path) as archive:
                 for name in archive.namelist():

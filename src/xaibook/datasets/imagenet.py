@@ -1,8 +1,4 @@
-"""ImageNet-1k's classes and its family of data sets: ImageNet, ImageNet-S and Imagenette.
-
-The table in class_map.csv is model-labelled. A class maps to a category when it names that thing, a kind of
-it (a beagle is a dog) or its main part (a toilet seat). A category with no such class is absent.
-"""
+"""ImageNet-1k's classes, and the data sets of its photos: ImageNet, Imagenette, ImageNet-S and DUTS."""
 
 import csv
 from collections import Counter
@@ -28,6 +24,7 @@ from xaibook.errors import DataMissing, InputError
 
 _VAL_FOLDERS = ("ILSVRC/Data/CLS-LOC/val", "val", "ILSVRC2012_img_val", ".")
 _IGNORE = 1000  # in ImageNet-S's masks, where 0 is the background
+_DUTS_THRESHOLD = 127  # about half of its masks have grey edges
 
 
 @cache
@@ -49,17 +46,6 @@ def indices_by_name() -> dict[str, int]:
     counts = Counter(names)
     named = {name: index for index, name in enumerate(names) if counts[name] == 1}
     return _wnids() | named | {name.replace(" ", "_"): index for name, index in named.items()}
-
-
-@cache
-def class_map() -> dict[str, tuple[int, ...]]:
-    """Read the ImageNet classes that map to each category of COCO, VOC and the packaged scenes."""
-    table = {}
-    for row in csv.DictReader(Path(__file__).with_name("class_map.csv").read_text().splitlines()):
-        spans = [[int(end) for end in span.split("-")] for span in row["imagenet_classes"].split()]
-        for category in row["categories"].split("|"):
-            table[category] = tuple(index for span in spans for index in range(span[0], span[-1] + 1))
-    return table
 
 
 def load_imagenet(root: Path, *, size: int = 224, split: Literal["val", "train"] = "val") -> Dataset:
@@ -120,3 +106,29 @@ def load_imagenet_s(root: Path, *, size: int = 224, variant: Literal["919", "300
         return Sample(name, image, label, mask, mask_tensor(ids == _IGNORE, size), tight_box(mask))
 
     return Dataset("imagenet_s", shuffled(masks) if files else [], read)
+
+
+def load_duts(root: Path, *, size: int = 224, split: Literal["val", "test", "train"] = "val") -> Dataset:
+    """Load DUTS's photos from one split of ImageNet, with masks of their salient object (Wang et al., 2017).
+
+    DUTS has no labels. duts_labels.csv restates ImageNet's, from the ILSVRC2012 validation boxes, for 252 of
+    its 264 validation photos: those with at least 90% of the mask inside the boxes of the labelled class.
+    """
+    folder = "DUTS-TE" if split == "test" else "DUTS-TR"
+    photos = files_by_stem(root, [f"{folder}/{folder}-Image"])
+    masks = files_by_stem(root, [f"{folder}/{folder}-Mask"], [".png"])
+    names = photos.keys() & masks.keys()
+    if split == "val":
+        rows = csv.DictReader(Path(__file__).with_name("duts_labels.csv").read_text().splitlines())
+        labels = {row["id"]: class_index(row["wnid"]) for row in rows if row["id"] in names}
+    else:  # a training photo has a name such as n01443537_42, whose class ImageNet-1k may lack
+        labels = {name: class_index(wnid) for name in names if (wnid := name.partition("_")[0]) in _wnids()}
+    ids = [name for name in names if name.startswith("ILSVRC2012_test_")] if split == "test" else labels
+
+    def read(name: str) -> Sample:
+        image = image_tensor(open_image(photos[name]), size)
+        levels = np.asarray(open_image(masks[name]).convert("L"))
+        mask = mask_tensor(levels > _DUTS_THRESHOLD, size)
+        return Sample(name, image, labels.get(name), mask=mask, boxes=tight_box(mask))
+
+    return Dataset("duts", shuffled(ids), read, read_label=labels.get)

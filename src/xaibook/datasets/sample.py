@@ -1,4 +1,4 @@
-"""One image with its annotations, a lazy sequence of them, and the ways to order and split one."""
+"""One image with its annotations, a lazy sequence of them, and the ways to order, split and cache one."""
 
 import copy
 import hashlib
@@ -19,6 +19,7 @@ from xaibook.seeding import fingerprint
 
 Split = Literal["all", "train", "val", "test"]
 MAX_THREADS = 8
+MAX_KEPT_BYTES = 8 * 2**30  # for one data set: 57,000 colour images of 224 pixels
 WORTH_A_THREAD = 0.001  # seconds: a quicker read is mostly Python, which threads only slow down
 
 
@@ -110,7 +111,7 @@ def with_categories(sample: Sample, categories: Iterable[Category]) -> Sample:
     return replace(sample, categories=kept, mask=mask, boxes=torch.cat(boxes) if boxes else None)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Dataset(Sequence[Sample]):
     """A sequence of `Sample` that reads each one only when it is asked for. A slice is a `Dataset` too.
 
@@ -140,16 +141,17 @@ class Dataset(Sequence[Sample]):
     read_label: Callable[[str], int | None] | None = None
 
     def __post_init__(self) -> None:
-        ids = list(self.ids)
-        if isinstance(self.ids, str) or not all(isinstance(name, str) for name in ids):
+        is_text = isinstance(self.ids, str)
+        self.ids = list(self.ids)
+        if is_text or not all(isinstance(name, str) for name in self.ids):
             raise InputError(f"The ids of {self.name} must be a list of strings, such as ['0', '1'].")
-        if len(set(ids)) < len(ids):
-            name, count = Counter(ids).most_common(1)[0]
+        if len(set(self.ids)) < len(self):
+            name, count = Counter(self.ids).most_common(1)[0]
             raise InputError(f"{self.name} lists the id {name!r} {count} times. Make the ids unique.")
         if not callable(self.read):
             raise InputError(f"The read of {self.name} must be a function from an id to a Sample.")
-        is_checked = getattr(self.read, "func", None) is _checked_read
-        vars(self).update(ids=ids, read=self.read if is_checked else partial(_checked_read, self.read))
+        if getattr(self.read, "func", None) is not _checked_read:  # `replace` passes a checked one
+            self.read = partial(_checked_read, self.read)
 
     @classmethod
     def empty(cls, name: str) -> "Dataset":
@@ -158,7 +160,9 @@ class Dataset(Sequence[Sample]):
 
     def only(self, ids: list[str]) -> "Dataset":
         """Return the samples with these ids, in this order."""
-        return self._with(ids=ids)
+        selection = copy.copy(self)  # unlike `replace`, it lets an id repeat
+        selection.ids = ids
+        return selection
 
     def label(self, name: str) -> int | None:
         """Look up one sample's label, without decoding its image if the data set allows."""
@@ -174,33 +178,7 @@ class Dataset(Sequence[Sample]):
 
     def take(self, indices: Iterable[int]) -> list[Sample]:
         """Read the samples at `indices`, on several threads."""
-        return self._read_many([self.ids[index] for index in indices])
-
-    def batches(self, size: int) -> Iterator[list[Sample]]:
-        """Read all the samples in order, `size` at a time and on several threads."""
-        for start in range(0, len(self), size):
-            yield self._read_many(self.ids[start : start + size])
-
-    def loaded(self) -> "Dataset":
-        """Read every sample. The result needs no files, and so can be sent to another machine."""
-        samples = dict(zip(self.ids, self._read_many(self.ids), strict=True))
-        labels = {name: self.labels[name] for name in self.ids if name in self.labels}
-        return self._with(read=samples.__getitem__, labels=labels, read_label=None)
-
-    def fingerprint(self) -> str:
-        if self.ids_are_hashes:
-            return fingerprint(self.ids, self.all_labels(), sorted(self.options.items()))
-        if self.generated:  # too many to read, and a change of the rule shows in any few of them
-            return fingerprint(self.ids, *(sample.fingerprint() for sample in self[:100]))
-        return fingerprint(*(sample.fingerprint() for batch in self.batches(64) for sample in batch))
-
-    def _with(self, **changes: object) -> "Dataset":
-        """Copy without the checks: a selection may repeat an id."""
-        changed = copy.copy(self)
-        vars(changed).update(changes)
-        return changed
-
-    def _read_many(self, ids: Sequence[str]) -> list[Sample]:
+        ids = [self.ids[index] for index in indices]
         started = time.perf_counter()
         first = [self.read(name) for name in ids[:1]]  # alone, so that a loader parses its tables only once
         threads = min(torch.get_num_threads(), MAX_THREADS)
@@ -209,6 +187,26 @@ class Dataset(Sequence[Sample]):
         with no_pillow_limit():  # the limit is global, so the threads would restore each other's value
             wait(futures := [_thread_pool(threads).submit(self.read, name) for name in ids[1:]])
         return first + [future.result() for future in futures]
+
+    def batches(self, size: int) -> Iterator[list[Sample]]:
+        """Read all the samples in order, `size` at a time and on several threads."""
+        for start in range(0, len(self), size):
+            yield self.take(range(start, min(start + size, len(self))))
+
+    def loaded(self) -> "Dataset":
+        """Read every sample. The result needs no files, and so can be sent to another machine."""
+        loaded = self.only(self.ids)
+        loaded.read = dict(zip(self.ids, self.take(range(len(self))), strict=True)).__getitem__
+        loaded.labels = {name: self.labels[name] for name in self.ids if name in self.labels}
+        loaded.read_label = None
+        return loaded
+
+    def fingerprint(self) -> str:
+        if self.ids_are_hashes:
+            return fingerprint(self.ids, self.all_labels(), sorted(self.options.items()))
+        if self.generated:  # too many to read, and a change of the rule shows in any few of them
+            return fingerprint(self.ids, *(sample.fingerprint() for sample in self[:100]))
+        return fingerprint(*(sample.fingerprint() for batch in self.batches(64) for sample in batch))
 
     def __repr__(self) -> str:
         return f"Dataset(name={self.name!r}, options={self.options!r})"
@@ -252,3 +250,22 @@ def stratified_split(labels: Mapping[str, int], seed: int) -> dict[str, str]:
     except ValueError as error:
         raise InputError(f"{len(labels)} images are too few to split. Get the complete data set.") from error
     return dict.fromkeys(labels, "train") | dict.fromkeys(val, "val") | dict.fromkeys(test, "test")
+
+
+def keeping_resized(data: Dataset) -> Dataset:
+    """Return `data` with its resized images kept losslessly in 8 bits, so that each file is decoded once."""
+    if data.generated or data.ids_are_hashes:  # these decode no file
+        return data
+    kept: dict[str, Sample] = {}
+
+    def read(name: str) -> Sample:
+        if name in kept:
+            return replace(kept[name], image=kept[name].image.float() / 255)
+        sample = data.read(name)
+        if (len(kept) + 1) * sample.image.numel() <= MAX_KEPT_BYTES and sample.image.dtype == torch.float32:
+            levels = (sample.image * 255).round().byte()
+            if torch.equal(levels.float() / 255, sample.image):
+                kept[name] = replace(sample, image=levels)
+        return sample
+
+    return replace(data, read=read)

@@ -21,9 +21,8 @@ from xaibook.experiments.worker import Worker, unscored
 from xaibook.hashing import network_version
 from xaibook.metrics.catalog import MACHINE_METRICS
 from xaibook.models.devices import choose_batch_size, choose_device
-from xaibook.models.engine import Precision
 from xaibook.models.loading import load_model
-from xaibook.models.model import Model, frozen_eval
+from xaibook.models.model import Model, Precision, frozen_eval
 from xaibook.seeding import fingerprint
 from xaibook.store.index import RowIndex
 from xaibook.store.row_cache import RowCache

@@ -17,8 +17,8 @@ from xaibook.explainers.catalog import METHODS
 from xaibook.explainers.method import Method, as_method
 from xaibook.metrics.catalog import METRICS
 from xaibook.metrics.metric import Metric, as_metric
-from xaibook.models.engine import Precision
 from xaibook.models.loading import ModelLike, check_name, load_model
+from xaibook.models.model import Precision
 from xaibook.store.table import PROVENANCE, Row, encode_settings
 
 _Options = Mapping[str, Any]

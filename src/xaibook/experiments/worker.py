@@ -10,14 +10,12 @@ from torch import Tensor
 from xaibook.datasets.sample import Sample
 from xaibook.errors import NotApplicable, describe
 from xaibook.experiments.plan import Plan
-from xaibook.explainers.batch import Batch, checked_images
-from xaibook.explainers.method import Method
+from xaibook.explainers.method import Batch, Method, checked_images
 from xaibook.metrics.catalog import TIMED_METRICS
 from xaibook.metrics.cost import timed_map
 from xaibook.metrics.metric import Case, Score, Unscored, checked_mask
 from xaibook.models.devices import BatchLimit, hardware
-from xaibook.models.engine import Engine, make_engine
-from xaibook.models.model import Model
+from xaibook.models.model import Engine, Model, make_engine
 from xaibook.store.table import Row
 
 

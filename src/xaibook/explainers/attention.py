@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from xaibook.errors import InputError
-from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Batch
 from xaibook.models.anatomy import class_token_vit, recording_attention, token_grid
 from xaibook.models.attention import Heads, plain_vit, read_heads
 

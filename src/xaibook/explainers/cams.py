@@ -7,17 +7,13 @@ from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from torch import Tensor, nn
 
 from xaibook.errors import InputError
-from xaibook.explainers.batch import Batch
-from xaibook.models.anatomy import Layout, TargetLayer, find_target_layer
+from xaibook.explainers.method import Batch
+from xaibook.models.anatomy import LayerLike, Layout, TargetLayer, find_target_layer
 from xaibook.models.model import Model
 
 
 def grad_cam(
-    batch: Batch,
-    *,
-    layer: str | nn.Module | None = None,
-    layout: Layout | None = None,
-    pool: int | None = None,
+    batch: Batch, *, layer: LayerLike = None, layout: Layout | None = None, pool: int | None = None
 ) -> Tensor:
     r"""Return :math:`\mathrm{ReLU} \sum_c w_c A^c`, with :math:`w_c` the mean of
     :math:`\partial f / \partial A^c` over positions (Selvaraju et al., 2017).
@@ -30,15 +26,12 @@ def grad_cam(
     return weighted_cam(GradCAM, batch, layer=layer, layout=layout, pool=pool)
 
 
-def grad_cam_pp(
-    batch: Batch, *, layer: str | nn.Module | None = None, layout: Layout | None = None
-) -> Tensor:
+def grad_cam_pp(batch: Batch, *, layer: LayerLike = None, layout: Layout | None = None) -> Tensor:
     r"""Return Grad-CAM with :math:`w_c = \sum_i \mathrm{ReLU}(g_i)\, g_i^2 / (2 g_i^2 + g_i^3 \sum_j A^c_j)`,
     where :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018). It always runs in fp32.
 
     Args:
-        layer: As in `grad_cam`.
-        layout: As in `grad_cam`.
+        layer, layout: As in `grad_cam`.
     """
     return weighted_cam(GradCAMPlusPlus, batch, layer=layer, layout=layout)
 
@@ -47,7 +40,7 @@ def weighted_cam(
     variant: type,
     batch: Batch,
     *,
-    layer: str | nn.Module | None = None,
+    layer: LayerLike = None,
     layout: Layout | None = None,
     pool: int | None = None,
 ) -> Tensor:

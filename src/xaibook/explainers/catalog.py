@@ -23,7 +23,7 @@ def read_defaults(package: str, path: str) -> Mapping[str, Any]:
 
 @dataclass(frozen=True)
 class MethodEntry:
-    function: str  # "module.function" in this folder
+    function: str  # "module.name" in this folder
     title: str
     family: str
     costly: bool = False  # needs many model passes for one map
@@ -36,30 +36,29 @@ class MethodEntry:
         return read_defaults("explainers", self.function)
 
 
-METHODS = {
-    "saliency": MethodEntry("gradients.saliency", "Saliency", "gradient"),
-    "input_x_gradient": MethodEntry("gradients.input_x_gradient", "Input × Gradient", "gradient"),
-    "integrated_gradients": MethodEntry(
-        "paths.integrated_gradients", "Integrated Gradients", "gradient", costly=True
-    ),
-    "smoothgrad": MethodEntry("gradients.smoothgrad", "SmoothGrad", "gradient", costly=True),
-    "vargrad": MethodEntry("gradients.vargrad", "VarGrad", "gradient", costly=True),
-    "gradient_shap": MethodEntry("paths.gradient_shap", "GradientSHAP", "gradient", costly=True),
-    "grad_cam": MethodEntry("cams.grad_cam", "Grad-CAM", "CAM"),
-    "grad_cam_pp": MethodEntry("cams.grad_cam_pp", "Grad-CAM++", "CAM", fp32_in_version=True),
-    "occlusion": MethodEntry("perturbation.occlusion", "Occlusion", "perturbation", costly=True),
-    "rise": MethodEntry("perturbation.rise", "RISE", "perturbation", costly=True),
-    "lime": MethodEntry("perturbation.lime", "LIME", "perturbation", costly=True),
-    "rollout": MethodEntry("attention.rollout", "Rollout", "attention"),
-    "attn_lrp": MethodEntry("relevance.attn_lrp", "AttnLRP", "attention"),
-    "bicam": MethodEntry("attention.bicam", "BiCAM", "attention"),
-    "ag_cam": MethodEntry("attention.ag_cam", "AG-CAM", "attention"),
+_ENTRIES = (
+    MethodEntry("gradients.saliency", "Saliency", "gradient"),
+    MethodEntry("gradients.input_x_gradient", "Input × Gradient", "gradient"),
+    MethodEntry("paths.integrated_gradients", "Integrated Gradients", "gradient", costly=True),
+    MethodEntry("gradients.smoothgrad", "SmoothGrad", "gradient", costly=True),
+    MethodEntry("gradients.vargrad", "VarGrad", "gradient", costly=True),
+    MethodEntry("paths.gradient_shap", "GradientSHAP", "gradient", costly=True),
+    MethodEntry("cams.grad_cam", "Grad-CAM", "CAM"),
+    MethodEntry("cams.grad_cam_pp", "Grad-CAM++", "CAM", fp32_in_version=True),
+    MethodEntry("perturbation.occlusion", "Occlusion", "perturbation", costly=True),
+    MethodEntry("perturbation.rise", "RISE", "perturbation", costly=True),
+    MethodEntry("perturbation.lime", "LIME", "perturbation", costly=True),
+    MethodEntry("attention.rollout", "Rollout", "attention"),
+    MethodEntry("relevance.attn_lrp", "AttnLRP", "attention"),
+    MethodEntry("attention.bicam", "BiCAM", "attention"),
+    MethodEntry("attention.ag_cam", "AG-CAM", "attention"),
     # Its rules divide by sums near zero, which amplifies rounding.
-    "chefer_lrp": MethodEntry("chefer.chefer_lrp", "Chefer's LRP", "attention", unsteady=True),
-    "vit_shapley": MethodEntry("shapley.vit_shapley", "ViT-Shapley", "perturbation"),
-    "random": MethodEntry("controls.random", "Random", "control"),
-    "centre": MethodEntry("controls.centre", "Centre", "control"),
-    "edges": MethodEntry("controls.edges", "Edges", "control"),
-    "input": MethodEntry("controls.input", "Input", "control"),
-}
+    MethodEntry("chefer.chefer_lrp", "Chefer's LRP", "attention", unsteady=True),
+    MethodEntry("shapley.vit_shapley", "ViT-Shapley", "perturbation"),
+    MethodEntry("controls.random", "Random", "control"),
+    MethodEntry("controls.centre", "Centre", "control"),
+    MethodEntry("controls.edges", "Edges", "control"),
+    MethodEntry("controls.input", "Input", "control"),
+)
+METHODS = {entry.function.partition(".")[2]: entry for entry in _ENTRIES}
 CONTROLS = [name for name, entry in METHODS.items() if entry.family == "control"]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from xaibook.errors import NotApplicable
-from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Batch
 from xaibook.models.anatomy import recording_attention, token_grid
 from xaibook.models.attention import plain_vit, split_heads
 
@@ -26,7 +26,10 @@ def chefer_lrp(batch: Batch) -> Tensor:
     it on unchanged.
     """
     model = batch.engine.original  # the rules divide by activations, so they need full precision
-    vit = _checked(plain_vit(model))
+    vit = plain_vit(model)
+    one_head = isinstance(vit.head, nn.Linear) and not hasattr(vit, "head_dist")
+    if not one_head or any(type(block.mlp) is not Mlp for block in vit.blocks):
+        raise NotApplicable("Chefer's rules need one linear head and two-layer MLPs. Try attn_lrp.")
     activations: Activations = {}
 
     def record(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -94,10 +97,3 @@ def _divided(numerator: Tensor, denominator: Any) -> Tensor:
 def _layers(block: Any) -> list[nn.Module]:
     norms_and_branches = [block.norm1, block.ls1, block.norm2, block.ls2]
     return [*norms_and_branches, block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2]
-
-
-def _checked(vit: Any) -> Any:
-    one_head = isinstance(vit.head, nn.Linear) and not hasattr(vit, "head_dist")
-    if not one_head or any(type(block.mlp) is not Mlp for block in vit.blocks):
-        raise NotApplicable("Chefer's rules need one linear head and two-layer MLPs. Try attn_lrp.")
-    return vit

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
-from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Batch
 from xaibook.seeding import derive_seed
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from xaibook.explainers.batch import Batch
 from xaibook.explainers.fills import Fill, filled
+from xaibook.explainers.method import Batch
 
 
 def _gradients(batch: Batch) -> Tensor:
@@ -62,7 +62,6 @@ def vargrad(batch: Batch, *, samples: int = 20, noise: float = 1.0) -> Tensor:
     r"""Return :math:`\sum_k \mathrm{Var}_\epsilon\, \partial_k f(x + \epsilon)` (Adebayo et al., 2018).
 
     Args:
-        samples: As in `smoothgrad`, whose draws it shares.
-        noise: As in `smoothgrad`.
+        samples, noise: As in `smoothgrad`, whose draws it shares.
     """
     return _noisy_gradients(batch, samples, noise)[:, 2]

@@ -4,8 +4,8 @@ import torch
 from captum.attr import GradientShap, IntegratedGradients
 from torch import Tensor
 
-from xaibook.explainers.batch import Batch
 from xaibook.explainers.fills import Fill, filled
+from xaibook.explainers.method import Batch
 
 
 def integrated_gradients(batch: Batch, *, steps: int = 50, baseline: Fill = "mean") -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from xaibook.errors import InputError
-from xaibook.explainers.batch import Batch
 from xaibook.explainers.fills import Fill, filled
+from xaibook.explainers.method import Batch
 
 
 def occlusion(batch: Batch, *, window: int = 15, stride: int = 8, fill: Fill = "mean") -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from xaibook.errors import NotApplicable
-from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Batch
 
 Variant = Literal["attn", "cp"]
 

@@ -5,7 +5,7 @@ from captum.attr import ShapleyValueSampling
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Batch
 from xaibook.models.anatomy import token_grid
 from xaibook.models.shapley import shapley_vit
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xaibook.errors import InputError
-from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Batch
 from xaibook.metrics.balance import pnr
 from xaibook.metrics.metric import Case
 from xaibook.metrics.removal import generator

@@ -16,7 +16,7 @@ _REVERSING = {"order": "least_first", "part": "negative", "region": "others"}
 
 @dataclass(frozen=True)
 class MetricEntry:
-    function: str  # "module.function" in this folder; empty for a caller's own metric
+    function: str  # "module.name" in this folder; empty for a caller's own metric
     title: str
     family: str
     better: Direction  # at the default settings; see `direction`
@@ -39,34 +39,30 @@ class MetricEntry:
         return "lower" if self.better == "higher" else "higher"
 
 
-METRICS = {
-    "pointing_game": MetricEntry(
+_ENTRIES = (
+    MetricEntry(
         "localisation.pointing_game", "Pointing game", "localisation", "higher", (0, 1), is_hit_rate=True
     ),
-    "ebpg": MetricEntry("localisation.ebpg", "EBPG", "localisation", "higher", (0, 1)),
-    "mask_iou": MetricEntry("localisation.mask_iou", "IoU", "localisation", "higher", (0, 1)),
-    "box_iou": MetricEntry("boxes.box_iou", "Box IoU", "localisation", "higher", (0, 1)),
-    "box_f1": MetricEntry("boxes.box_f1", "Box F1", "localisation", "higher", (0, 1)),
-    "box_precision": MetricEntry("boxes.box_precision", "Box precision", "localisation", "higher", (0, 1)),
-    "box_recall": MetricEntry("boxes.box_recall", "Box recall", "localisation", "higher", (0, 1)),
-    "box_accuracy": MetricEntry("boxes.box_accuracy", "Box accuracy", "localisation", "higher", (0, 1)),
-    "pixel_auroc": MetricEntry("localisation.pixel_auroc", "Pixel AUROC", "localisation", "higher", (0, 1)),
-    "alignment": MetricEntry("agreement.alignment", "Alignment", "agreement", "higher", (-1, 1)),
-    "deletion": MetricEntry("faithfulness.deletion", "Deletion AUC", "faithfulness", "lower", (0, 1)),
-    "insertion": MetricEntry("faithfulness.insertion", "Insertion AUC", "faithfulness", "higher", (0, 1)),
-    "lif_mif": MetricEntry("faithfulness.lif_mif", "LIF − MIF", "faithfulness", "higher", (-1, 1)),
-    "road": MetricEntry("road.road", "ROAD", "faithfulness", "lower", (0, 1)),
-    "confidence_drop": MetricEntry(
-        "faithfulness.confidence_drop", "Confidence drop", "faithfulness", "higher", (-1, 1)
-    ),
-    "logit_drop": MetricEntry(
-        "faithfulness.logit_drop", "Logit drop", "faithfulness", "higher", (-math.inf, math.inf)
-    ),
-    "faithfulness_correlation": MetricEntry(
+    MetricEntry("localisation.ebpg", "EBPG", "localisation", "higher", (0, 1)),
+    MetricEntry("localisation.mask_iou", "IoU", "localisation", "higher", (0, 1)),
+    MetricEntry("boxes.box_iou", "Box IoU", "localisation", "higher", (0, 1)),
+    MetricEntry("boxes.box_f1", "Box F1", "localisation", "higher", (0, 1)),
+    MetricEntry("boxes.box_precision", "Box precision", "localisation", "higher", (0, 1)),
+    MetricEntry("boxes.box_recall", "Box recall", "localisation", "higher", (0, 1)),
+    MetricEntry("boxes.box_accuracy", "Box accuracy", "localisation", "higher", (0, 1)),
+    MetricEntry("localisation.pixel_auroc", "Pixel AUROC", "localisation", "higher", (0, 1)),
+    MetricEntry("agreement.alignment", "Alignment", "agreement", "higher", (-1, 1)),
+    MetricEntry("faithfulness.deletion", "Deletion AUC", "faithfulness", "lower", (0, 1)),
+    MetricEntry("faithfulness.insertion", "Insertion AUC", "faithfulness", "higher", (0, 1)),
+    MetricEntry("faithfulness.lif_mif", "LIF − MIF", "faithfulness", "higher", (-1, 1)),
+    MetricEntry("road.road", "ROAD", "faithfulness", "lower", (0, 1)),
+    MetricEntry("faithfulness.confidence_drop", "Confidence drop", "faithfulness", "higher", (-1, 1)),
+    MetricEntry("faithfulness.logit_drop", "Logit drop", "faithfulness", "higher", (-math.inf, math.inf)),
+    MetricEntry(
         "faithfulness.faithfulness_correlation", "Faithfulness Correlation", "faithfulness", "higher", (-1, 1)
     ),
     # Rounding moves pixels between its groups.
-    "faithfulness_estimate": MetricEntry(
+    MetricEntry(
         "faithfulness.faithfulness_estimate",
         "Faithfulness Estimate",
         "faithfulness",
@@ -74,23 +70,18 @@ METRICS = {
         (-1, 1),
         unsteady=True,
     ),
-    "shapley_agreement": MetricEntry(
-        "agreement.shapley_agreement", "Shapley agreement", "faithfulness", "higher", (-1, 1)
-    ),
-    "max_sensitivity": MetricEntry(
-        "robustness.max_sensitivity", "Max-Sensitivity", "robustness", "lower", (0, math.inf)
-    ),
-    "stability": MetricEntry("robustness.stability", "Stability", "robustness", "higher", (-1, 1)),
-    "randomisation": MetricEntry(
-        "randomisation.randomisation", "Likeness at random weights", "sanity", "lower", (-1, 1)
-    ),
-    "under_attack": MetricEntry("attacks.under_attack", "Under attack", "robustness", "lower", (0, math.inf)),
-    "seconds": MetricEntry("cost.seconds", "Seconds for one map", "cost", "lower", (0, math.inf)),
-    "megabytes": MetricEntry("cost.megabytes", "Megabytes for one map", "cost", "lower", (0, math.inf)),
-    "sparseness": MetricEntry("complexity.sparseness", "Sparseness", "complexity", "higher", (0, 1)),
+    MetricEntry("agreement.shapley_agreement", "Shapley agreement", "faithfulness", "higher", (-1, 1)),
+    MetricEntry("robustness.max_sensitivity", "Max-Sensitivity", "robustness", "lower", (0, math.inf)),
+    MetricEntry("robustness.stability", "Stability", "robustness", "higher", (-1, 1)),
+    MetricEntry("randomisation.randomisation", "Likeness at random weights", "sanity", "lower", (-1, 1)),
+    MetricEntry("attacks.under_attack", "Under attack", "robustness", "lower", (0, math.inf)),
+    MetricEntry("cost.seconds", "Seconds for one map", "cost", "lower", (0, math.inf)),
+    MetricEntry("cost.megabytes", "Megabytes for one map", "cost", "lower", (0, math.inf)),
+    MetricEntry("complexity.sparseness", "Sparseness", "complexity", "higher", (0, 1)),
     # Neither way is a better explanation. The paper reads a rise as a sign of an attack.
-    "pnr": MetricEntry("balance.pnr", "Positive-to-negative ratio", "balance", "lower", (0, math.inf)),
-}
+    MetricEntry("balance.pnr", "Positive-to-negative ratio", "balance", "lower", (0, math.inf)),
+)
+METRICS = {entry.function.partition(".")[2]: entry for entry in _ENTRIES}
 MACHINE_METRICS = ("seconds", "megabytes")  # another machine gives another value
 TIMED_METRICS = ("seconds",)  # these time a map, so a costly one is timed as it is first made
 CURVED_METRICS = ("deletion", "insertion")

@@ -8,8 +8,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from xaibook.explainers.batch import Batch
-from xaibook.explainers.method import Method
+from xaibook.explainers.method import Batch, Method
 from xaibook.metrics.metric import Case
 from xaibook.models.devices import synchronise
 

@@ -1,6 +1,7 @@
 """Does the model's output move as the map says it should? P is the target's probability and f its logit."""
 
 import math
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from xaibook.errors import InputError
 from xaibook.explainers.fills import Fill
 from xaibook.metrics.metric import Case, Score, Unscored
-from xaibook.metrics.removal import Remainder, Transform, Unit, generator, masked_outputs, units_of
+from xaibook.metrics.removal import Remainder, Transform, Unit, Units, generator, masked_outputs, units_of
 from xaibook.seeding import derive_seed
 
 Order = Literal["most_first", "least_first"]
@@ -35,7 +36,7 @@ def deletion(
         order: "least_first" removes the least relevant units first, and then higher is better.
         remainder: With "leave" every step removes the same number of units, and the curve stops just short.
     """
-    return _curve(case, steps, fill, unit, transform, order, remainder, inserting=False)
+    return _curve(case, units_of(case, unit, transform), steps, fill, order, remainder, inserting=False)
 
 
 def insertion(
@@ -50,7 +51,8 @@ def insertion(
     r"""Return the insertion AUC :math:`\int_0^1 P(\text{only the top share } t \text{ of } x)\, dt`
     (Petsiuk et al., 2018), with the settings as in `deletion`.
     """
-    return _curve(case, steps, fill, unit, transform, "most_first", remainder, inserting=True)
+    units = units_of(case, unit, transform)
+    return _curve(case, units, steps, fill, "most_first", remainder, inserting=True)
 
 
 def confidence_drop(case: Case, *, share: float = 0.1, fill: Fill = "mean") -> float:
@@ -84,8 +86,7 @@ def logit_drop(
         part: That sign. A faithful map scores above 0 for "positive", and below 0 for "negative".
         share: The share of those units that is in S.
         at_random: Remove as many units, drawn from anywhere, as a control.
-        fill: As in `deletion`.
-        unit: As in `deletion`.
+        fill, unit: As in `deletion`.
     """
     if not 0 < share <= 1:
         raise InputError(f"logit_drop's share must be above 0 and at most 1, not {share}.")
@@ -109,8 +110,8 @@ def lif_mif(
 
     The settings are as in `deletion`. A random map's expected score is 0.
     """
-    least = _curve(case, steps, fill, unit, transform, "least_first", inserting=False)
-    return least.value - _curve(case, steps, fill, unit, transform, "most_first", inserting=False).value
+    auc = partial(deletion, case, steps=steps, fill=fill, unit=unit, transform=transform)
+    return auc(order="least_first").value - auc(order="most_first").value
 
 
 def faithfulness_correlation(
@@ -128,9 +129,7 @@ def faithfulness_correlation(
     Args:
         runs: How many subsets are drawn.
         subset: The units in each; by default 224, or a tenth of all units if that is fewer.
-        fill: As in `deletion`.
-        unit: As in `deletion`.
-        transform: As in `deletion`.
+        fill, unit, transform: As in `deletion`.
     """
     sample = case.sample
     units = units_of(case, unit, transform)
@@ -155,9 +154,7 @@ def faithfulness_estimate(
 
     Args:
         steps: How many groups the ranking is cut into.
-        fill: As in `deletion`.
-        unit: As in `deletion`.
-        transform: As in `deletion`.
+        fill, unit, transform: As in `deletion`.
     """
     sample = case.sample
     units = units_of(case, unit, transform)
@@ -172,17 +169,8 @@ def random_subsets(seed: int, sample_id: str, units: int, runs: int, size: int) 
 
 
 def _curve(
-    case: Case,
-    steps: int,
-    fill: Fill,
-    unit: Unit,
-    transform: Transform,
-    order: Order,
-    remainder: Remainder = "spread",
-    *,
-    inserting: bool,
+    case: Case, units: Units, steps: int, fill: Fill, order: Order, remainder: Remainder, *, inserting: bool
 ) -> Score:
-    units = units_of(case, unit, transform)
     ranked = units.ranked(case.sample)[:: 1 if order == "most_first" else -1]
     cuts = units.cuts(steps, remainder)
     removed = (units.mask(ranked[cut:] if inserting else ranked[:cut]) for cut in cuts)

@@ -14,11 +14,9 @@ from torch import Tensor
 from xaibook import settings
 from xaibook.datasets.images import box_mask, tight_box
 from xaibook.errors import InputError, unknown
-from xaibook.explainers.batch import Batch, as_tensor
-from xaibook.explainers.method import Method
+from xaibook.explainers.method import Batch, Method, as_tensor
 from xaibook.metrics.catalog import METRICS
-from xaibook.models.engine import Engine
-from xaibook.models.model import Model
+from xaibook.models.model import Engine, Model
 from xaibook.seeding import derive_seed, global_seed
 
 MetricLike = str | type | Callable[..., Tensor | np.ndarray | Sequence[float] | float]

@@ -5,10 +5,8 @@ import copy
 import torch
 from scipy.stats import spearmanr
 
-from xaibook.explainers.batch import Batch
 from xaibook.metrics.metric import Case, Unscored
-from xaibook.models.engine import Engine, Precision, make_engine
-from xaibook.models.model import Model
+from xaibook.models.model import Model, make_engine
 from xaibook.seeding import derive_seed, global_seed
 
 
@@ -23,7 +21,11 @@ def randomisation(case: Case) -> float:
     """
     sample = case.sample
     assert case.method is not None
-    engine = _randomised_engine(sample)
+    engines = sample.engine.randomised
+    if sample.seed not in engines:
+        fresh = randomised(sample.engine.original, sample.seed).to(sample.images.device)
+        engines[sample.seed] = make_engine(fresh, sample.images, "bf16" if sample.model.autocast else "fp32")
+    engine = engines[sample.seed]
     copied = sample.shared("randomised", lambda: sample.copies(sample.images, sample.ids, engine))
     first = case.map.abs()
     second = case.method(copied)[0].abs()
@@ -37,15 +39,6 @@ def randomisation(case: Case) -> float:
     if first.min() == first.max() or second.min() == second.max():
         return float(first.min() == first.max() and second.min() == second.max() > 0)
     return float(spearmanr(first, second).statistic)
-
-
-def _randomised_engine(sample: Batch) -> Engine:
-    engine = sample.engine
-    if sample.seed not in engine.randomised:
-        fresh = randomised(engine.original, sample.seed).to(sample.images.device)
-        precision: Precision = "bf16" if engine.fast.autocast else "fp32"
-        engine.randomised[sample.seed] = make_engine(fresh, sample.images, precision)
-    return engine.randomised[sample.seed]
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from xaibook.errors import InputError
-from xaibook.explainers.batch import Batch
 from xaibook.explainers.fills import Fill, filled
+from xaibook.explainers.method import Batch
 from xaibook.metrics.metric import Case
 from xaibook.models.model import Model
 from xaibook.seeding import derive_seed

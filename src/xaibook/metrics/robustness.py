@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.functional import affine
 
-from xaibook.explainers.batch import Batch
+from xaibook.explainers.method import Batch
 from xaibook.metrics.metric import Case, Unscored
 from xaibook.metrics.removal import Transform, generator, transformed
 

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from xaibook.errors import InputError
-from xaibook.explainers.batch import (
+from xaibook.explainers.method import (
     Batch,
+    MethodLike,
     TargetsLike,
+    as_method,
     as_tensor,
     checked_ids,
     checked_images,
     checked_targets,
 )
-from xaibook.explainers.method import MethodLike, as_method
 from xaibook.metrics.catalog import CURVED_METRICS
-from xaibook.metrics.metric import Case, Metric, MetricLike, Score, as_metric, checked_mask
+from xaibook.metrics.metric import Case, MetricLike, Score, as_metric, checked_mask
 from xaibook.models.devices import BatchLimit
-from xaibook.models.engine import Precision, make_engine
 from xaibook.models.loading import ModelLike, load_model
-from xaibook.models.model import Model, frozen_eval
+from xaibook.models.model import Model, Precision, frozen_eval, make_engine
 from xaibook.seeding import fingerprint
 from xaibook.settings import checked, declared
 
@@ -48,7 +48,7 @@ def score(
     curves: bool = False,
     **settings: Any,
 ) -> Tensor:
-    """Score each map by one metric.
+    """Return each map's score, as (N,) doubles: NaN for a degenerate map or a missing annotation.
 
     Args:
         metric: A name from `xaibook list`; a metric of Quantus; or a function of `maps` and any of `masks`,
@@ -63,14 +63,9 @@ def score(
         method: For a metric that explains again: what `explain` takes, or a pair (method, settings). Such a
             metric compares the method with itself, so it makes its own map of the intact image too.
         seed: With the sample's id, it fixes a metric's random draws.
-        ids: As in `explain`.
-        batch_size: As in `explain`.
-        precision: As in `explain`. The two correlations always use full precision.
+        ids, batch_size, precision: As in `explain`. The two correlations always use full precision.
         curves: For deletion and insertion, return the curves as (N, steps + 1) in place of their AUCs.
         settings: The metric's own, such as `region="tight_box"` or `fill="blur"`.
-
-    Returns:
-        One value for each map, as (N,) doubles. It is NaN for a degenerate map or a missing annotation.
     """
     scorer = as_metric(metric, settings)
     limit = BatchLimit(checked("batch_size", batch_size, int))
@@ -79,10 +74,13 @@ def score(
         raise InputError(f"Only deletion and insertion have curves, not {scorer.name}.")
     maps = _checked_maps(maps)
     given = {"masks": boxes if masks is None else masks, "model": model, "images": images, "method": method}
-    _check_needs(scorer, given | {"targets": model if targets is None else targets})
-    masks = _checked_masks(masks, "masks", maps)
-    ignore = _checked_masks(ignore, "ignore", maps)
-    boxes = _checked_boxes(boxes, len(maps))
+    given["targets"] = model if targets is None else targets
+    if lacking := [f"{name}=" for name in given if name in scorer.needs and given[name] is None]:
+        wanted = " and ".join(lacking).replace("masks=", "masks= or boxes=")
+        raise InputError(f"{scorer.name} needs more than the maps. Pass {wanted}.")
+    masks = [checked_mask(mask, "masks", maps.shape[1:]) for mask in _one_per_map(masks, "masks", maps)]
+    ignore = [checked_mask(mask, "ignore", maps.shape[1:]) for mask in _one_per_map(ignore, "ignore", maps)]
+    boxes = _checked_boxes(boxes, maps)
     explainer = None
     if method is not None:
         explainer = as_method(*method) if isinstance(method, tuple) else as_method(method, {})
@@ -117,12 +115,6 @@ def score(
     return torch.tensor([result.value for result in results], dtype=torch.float64)
 
 
-def _check_needs(metric: Metric, given: Mapping[str, Any]) -> None:
-    if lacking := [f"{name}=" for name in given if name in metric.needs and given[name] is None]:
-        wanted = " and ".join(lacking).replace("masks=", "masks= or boxes=")
-        raise InputError(f"{metric.name} needs more than the maps. Pass {wanted}.")
-
-
 def _checked_maps(maps: Tensor) -> Tensor:
     maps = as_tensor(maps, "maps").cpu().double()
     if maps.ndim != 3 or 0 in maps.shape[1:]:
@@ -133,18 +125,14 @@ def _checked_maps(maps: Tensor) -> Tensor:
     return maps
 
 
-def _checked_masks(masks: Masks, name: str, maps: Tensor) -> list[Tensor | None]:
-    return [checked_mask(mask, name, maps.shape[1:]) for mask in _one_per_map(masks, name, len(maps))]
-
-
-def _checked_boxes(boxes: Sequence[Tensor | None] | None, count: int) -> list[Tensor | None]:
-    boxes = [None if box is None else as_tensor(box, "boxes") for box in _one_per_map(boxes, "boxes", count)]
+def _checked_boxes(boxes: Sequence[Tensor | None] | None, maps: Tensor) -> list[Tensor | None]:
+    boxes = [None if box is None else as_tensor(box, "boxes") for box in _one_per_map(boxes, "boxes", maps)]
     if any(box is not None and box.numel() and box.shape[-1:] != (4,) for box in boxes):
         raise InputError("Each box must be four numbers: left, top, right, bottom.")
     return boxes
 
 
-def _one_per_map(values: Masks, name: str, count: int) -> list[Tensor | None]:
-    if values is not None and len(values) != count:
-        raise InputError(f"There are {count} maps but {len(values)} {name}. Give one for each map.")
-    return [None] * count if values is None else list(values)
+def _one_per_map(values: Masks, name: str, maps: Tensor) -> list[Tensor | None]:
+    if values is not None and len(values) != len(maps):
+        raise InputError(f"There are {len(maps)} maps but {len(values)} {name}. Give one for each map.")
+    return [None] * len(maps) if values is None else list(values)

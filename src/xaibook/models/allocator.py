@@ -17,9 +17,7 @@ def keep_freed_memory() -> bool:
     """Make glibc reuse large blocks, in this process and in those that it starts later.
 
     This cannot be undone, so call it only in a process that the package owns, and before any thread starts.
-
-    Returns:
-        Whether the allocator was changed. With another C library, nothing happens.
+    With another C library it changes nothing, and returns False.
     """
     if platform.system() != "Linux" or platform.libc_ver()[0] != "glibc":
         return False

@@ -12,6 +12,7 @@ from xaibook.errors import InputError, NotApplicable, unknown
 from xaibook.models.model import Model
 
 Layout = Literal["NCHW", "NHWC", "tokens"]
+LayerLike = str | nn.Module | None  # a name, a module, or the family's own
 _MOST_LISTED = 12  # candidate layers, in an error message
 
 
@@ -92,7 +93,7 @@ def token_grid(backbone: Any, images: Tensor) -> tuple[int, int]:
 
 
 def find_target_layer(
-    model: Model, images: Tensor, layer: str | nn.Module | None = None, layout: Layout | None = None
+    model: Model, images: Tensor, layer: LayerLike = None, layout: Layout | None = None
 ) -> TargetLayer:
     """Return the family's own CAM layer, or the caller's. Its layout is declared, never guessed."""
     backbone, family = _backbone(model)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from xaibook.datasets.resized import keeping_resized
-from xaibook.datasets.sample import Dataset
+from xaibook.datasets.sample import Dataset, keeping_resized
 from xaibook.models.devices import fast_in_bf16
 from xaibook.models.fitting import Checkpoints, History, Optimiser, Schedule, TrainConfig, fit
 from xaibook.seeding import derive_seed
@@ -42,7 +41,7 @@ def train_classifier(
     val_per_class: int | None = None,
     mixed_precision: bool = False,
 ) -> History:
-    """Minimise the cross-entropy, and keep the epoch with the best validation score.
+    """Minimise the cross-entropy, keep the best epoch, and return each epoch's validation scores.
 
     Args:
         network: The classifier, which is trained in place on its own device.
@@ -50,12 +49,11 @@ def train_classifier(
         snapshots: Where checkpoints are kept.
         seed: It fixes the batches, the augmentation and the dropout.
         label, progress: The progress bar's title, and whether to show it.
-        epochs: The most epochs. Each ends with a validation.
+        epochs: The most epochs. Each ends with a validation of the loss, balanced accuracy and macro F1.
         steps: The steps of an epoch; by default, one pass through the images.
         batch: The images of a step.
         optimiser: "adamw", or "muon" (Jordan et al., 2024), which suits small transformers.
-        rate: The learning rate, or its peak.
-        decay: The weight decay.
+        rate, decay: The learning rate, or its peak, and the weight decay.
         schedule: "one_cycle" with 10% of warm-up; "cosine"; or "plateau", which halves the learning rate
             when the validation loss has stalled for five epochs.
         balance: "draws" draws each class in proportion to the fourth root of its count. "loss" takes each
@@ -67,9 +65,6 @@ def train_classifier(
         enough: The target score. Training stops there, which brings several networks to one level.
         val_per_class: Validate on at most this many images of each class.
         mixed_precision: Train in bf16 on a CUDA device that has it.
-
-    Returns:
-        Each epoch's validation loss, balanced accuracy and macro F1.
     """
     from sklearn.metrics import f1_score, recall_score  # slow to import, and every audit imports this module
 

@@ -50,10 +50,10 @@ def _best_device() -> str:
 
 
 @contextmanager
-def ieee_fp32() -> Iterator[None]:
+def ieee_fp32(*, matmul: bool = True) -> Iterator[None]:
     """Switch off TF32, which has 10 bits, and in which a recent GPU convolves by default."""
     backends: Any = torch.backends
-    switches = backends.cudnn.conv, backends.cuda.matmul
+    switches = [backends.cudnn.conv, backends.cuda.matmul] if matmul else [backends.cudnn.conv]
     former = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:

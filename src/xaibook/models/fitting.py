@@ -1,4 +1,4 @@
-"""The one training loop, and `fit`, which adds epochs and validation to it. Neither knows the task."""
+"""Training for any task: the one loop, `fit` with its epochs and validation, and aids for small ViTs."""
 
 import copy
 import math
@@ -9,12 +9,14 @@ from types import SimpleNamespace
 from typing import Any, Literal, Protocol
 
 import torch
+from timm.layers import build_sincos2d_pos_embed
+from timm.models import VisionTransformer
+from timm.optim.muon import zeropower_via_newtonschulz
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer, lr_scheduler
 from tqdm import tqdm
 
 from xaibook.errors import XaibookError
-from xaibook.models.muon import Muon
 from xaibook.seeding import derive_seed, global_seed
 
 Schedule = Literal["one_cycle", "cosine", "plateau"]
@@ -23,6 +25,7 @@ History = list[dict[str, float]]  # each epoch's validation scores
 State = dict[str, Any]  # what a checkpoint keeps: plain values, and objects that have a state dict
 GLOBAL_RNG = SimpleNamespace(state_dict=torch.get_rng_state, load_state_dict=torch.set_rng_state)
 SNAPSHOT_SECONDS = 20.0
+_QUINTIC = [(3.4445, -4.7750, 2.0315)]  # the coefficients of Muon's iteration
 
 
 class Checkpoints(Protocol):
@@ -126,7 +129,10 @@ def fit(
 ) -> History:
     """Train `network`, leave it at its best epoch, and return each epoch's validation scores."""
     steps = config.epochs * config.steps
-    optimiser = _optimiser(network, config)
+    if config.optimiser == "muon":
+        optimiser: AdamW = Muon(network, config.lr, config.weight_decay)
+    else:
+        optimiser = AdamW(network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
     schedule = _schedule(optimiser, config)
     state: State = {"network": network, "optimiser": optimiser, "schedule": schedule}
     state |= {"history": [], "best": None}
@@ -164,12 +170,6 @@ def fit(
     return state["history"]
 
 
-def _optimiser(network: nn.Module, config: TrainConfig) -> Optimizer:
-    if config.optimiser == "muon":
-        return Muon(network, config.lr, config.weight_decay)
-    return AdamW(network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
-
-
 def _schedule(optimiser: Optimizer, config: TrainConfig) -> Any:  # the plateau's `step` takes a loss
     if config.schedule == "plateau":
         return lr_scheduler.ReduceLROnPlateau(optimiser, factor=0.5, patience=5)
@@ -187,3 +187,44 @@ def _schedule(optimiser: Optimizer, config: TrainConfig) -> Any:  # the plateau'
 
 def _epochs_since_best(history: History, config: TrainConfig) -> float:
     return len(history) - max(history, key=lambda scores: scores[config.monitor])["epoch"]
+
+
+class Muon(AdamW):
+    r"""Muon (Jordan et al., 2024), with which small transformers learn in far fewer steps than with AdamW.
+
+    A dense layer's weight moves by :math:`0.2 \sqrt{\max(m, n)}\, U V^\top`, where :math:`U S V^\top` is
+    its Nesterov momentum as an m by n matrix. Every other parameter follows AdamW.
+    The optimisers of torch and timm iterate in bf16, which on many CPUs takes as long as the network's pass.
+    """
+
+    def __init__(self, network: nn.Module, lr: float, weight_decay: float) -> None:
+        layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        # The last layer is the classifier, whose rows have no reason to move at right angles.
+        matrices = [layer.weight for layer in layers[:-1] if getattr(layer, "groups", 1) == 1]
+        rest = [weight for weight in network.parameters() if not any(weight is other for other in matrices)]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": rest}]
+        super().__init__(groups, lr, weight_decay=weight_decay, fused=True)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        group = self.param_groups[0]
+        momentum, _ = group["betas"]
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            # AdamW's loader looks for a step in every state.
+            self.state[weight] = self.state[weight] or {"step": torch.zeros(()), "mean": weight * 0}
+            mean = self.state[weight]["mean"].lerp_(weight.grad, 1 - momentum)
+            matrix = weight.grad.lerp(mean, momentum).flatten(1)
+            update = zeropower_via_newtonschulz(matrix, 5, _QUINTIC, dtype=torch.float32)
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(update.reshape(weight.shape), alpha=0.2 * group["lr"] * max(matrix.shape) ** 0.5)
+            weight.grad = None  # so that AdamW passes over it
+        super().step()
+
+
+def init_with_waves(vit: VisionTransformer) -> VisionTransformer:
+    """Help a small ViT to learn in a short run, by sinusoidal positions and larger patch weights."""
+    assert vit.pos_embed is not None
+    vit.pos_embed.data[0, 1:] = build_sincos2d_pos_embed(vit.patch_embed.grid_size, vit.embed_dim, 100) / 2
+    kernels = vit.patch_embed.proj.weight
+    nn.init.normal_(kernels, std=kernels[0].numel() ** -0.5)
+    return vit

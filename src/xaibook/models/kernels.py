@@ -1,10 +1,14 @@
-"""Sending a frozen network's linear layers and convolutions to the fastest kernel on this processor."""
+"""Sending a frozen network's linear layers and convolutions to the fastest kernel on this processor.
+
+oneDNN's operators, which take a weight packed once, are the private ones that `torch.compile` emits. A build
+of torch may lack them, so none runs on a network before a trial.
+"""
 
 import os
 import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -13,8 +17,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, has_torch_function
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from xaibook.models.packed import USUAL_BATCH, PackedConvolution, PackedLayer, PackedLinear
-
 Kind = Literal["linear", "pointwise", "spatial"]  # the last two are 1 x 1 and larger convolutions
 
 # Below these, calling oneDNN costs more than it can save.
@@ -22,15 +24,19 @@ MIN_WEIGHTS = 2**12
 MIN_MULTIPLICATIONS = 2**23
 # The context sees every operation of a pass, and each costs about as long as this many multiplications.
 OPERATION_COST = 2**21
+# oneDNN chooses a weight's layout for a batch size. The first input is often one image, and the rest are not.
+USUAL_BATCH = 4
 
 # For each kind: a typical weight, one thread's input, and the gain that oneDNN must show. Torch multiplies
 # matrices with another library, and a near tie with it should not be settled by noise.
 _TRIALS: dict[Kind, tuple[tuple[int, ...], tuple[int, ...], float]] = {
     "linear": ((768, 768), (256, 768), 1.1),
-    "pointwise": ((1024, 512), (4, 512, 7, 7), 1.0),
+    "pointwise": ((1024, 512, 1, 1), (4, 512, 7, 7), 1.0),
     "spatial": ((256, 256, 3, 3), (4, 256, 7, 7), 1.0),
 }
 _REPEATS = 5
+_NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
+_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
 def fast_kernels(network: nn.Module) -> AbstractContextManager[Any]:
@@ -41,11 +47,10 @@ def fast_kernels(network: nn.Module) -> AbstractContextManager[Any]:
     rounding. A layer whose weights need a gradient keeps torch's kernel, and so does a convolution whose
     input is not laid out channels last. The transforms of `torch.func` cannot run inside.
 
+    The context does nothing on a GPU, or where torch's kernels are faster for most of the weights.
+
     Args:
         network: Any module. Its layers may call `linear` and `conv2d` of `torch.nn.functional` themselves.
-
-    Returns:
-        The context. It does nothing on a GPU, or where torch's kernels are faster for most of the weights.
     """
     kernels = FastKernels(network)
     weights = [weight.source for weight in kernels.weights.values()]
@@ -97,10 +102,9 @@ class FastKernels(TorchFunctionMode):
         layer = None if geometry is None else weight.layer(inputs, dtype, geometry)
         if layer is None:
             return function(inputs, weight.cast(dtype), bias, **given)
-        return layer(inputs.to(dtype), None if bias is None else bias.to(dtype).contiguous())
-
-
-_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+        inputs = inputs.to(dtype)
+        bias = None if bias is None else bias.to(dtype).contiguous()
+        return _Frozen.apply(inputs, layer, bias) if inputs.requires_grad else layer.forward(inputs, bias)
 
 
 class _Weight:
@@ -130,7 +134,7 @@ class _Weight:
                 self.casts[dtype] = self.source.detach().to(dtype)
         return self.casts[dtype]
 
-    def layer(self, inputs: Tensor, dtype: torch.dtype, geometry: tuple[int, ...]) -> PackedLayer | None:
+    def layer(self, inputs: Tensor, dtype: torch.dtype, geometry: tuple[int, ...]) -> "PackedLayer | None":
         """Return the packed layer, if oneDNN is the faster for this input."""
         shape = self.source.shape
         stride = geometry[0] if geometry else 1
@@ -193,8 +197,7 @@ def _gain(kind: Kind, dtype: torch.dtype, threads: int) -> float:
         if kind == "linear":
             layer: PackedLayer = PackedLinear(weight, inputs.shape)
         else:
-            weight = weight.view(*weight.shape, 1, 1) if kind == "pointwise" else weight
-            weight, inputs = (x.contiguous(memory_format=torch.channels_last) for x in (weight, inputs))
+            weight, inputs = map(_channels_last, (weight, inputs))
             layer = PackedConvolution(weight, inputs.shape, 1, weight.shape[-1] // 2)
         packed = partial(both, layer.forward, layer.backward)
         plain = partial(both, layer.plain_forward, layer.plain_backward)
@@ -218,3 +221,109 @@ def _seconds(work: Callable[[], Any]) -> float:
     thread = time.thread_time() - thread_start
     wall = time.perf_counter() - wall_start
     return min(thread or wall, wall)
+
+
+class PackedLinear:
+    """A weight's product and its input gradient, each by oneDNN and by torch's plain kernel."""
+
+    def __init__(self, weight: Tensor, input_shape: torch.Size) -> None:
+        self.weight = weight
+        self._rows = input_shape[:-1].numel() * max(1, USUAL_BATCH // input_shape[0])
+        self._packed = self._pack(weight)
+
+    def forward(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), self._packed, bias, *_NO_ACTIVATION)
+
+    def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
+        gradient = gradient.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(gradient, self._transposed, None, *_NO_ACTIVATION)
+
+    def plain_forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight)
+
+    def plain_backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
+        return gradient @ self.weight
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return self._pack(self.weight.T)
+
+    def _pack(self, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), self._rows)
+
+
+class PackedConvolution:
+    """The same for a square convolution with no groups or dilation, on inputs laid out channels last."""
+
+    def __init__(self, weight: Tensor, input_shape: torch.Size, stride: int = 1, padding: int = 0) -> None:
+        self.weight = weight
+        self.stride = stride
+        self.padding = padding
+        shape = [max(input_shape[0], USUAL_BATCH), *input_shape[1:]]
+        self._geometry = [padding] * 2, [stride] * 2, [1, 1], 1
+        self._packed = torch.ops.mkldnn._reorder_convolution_weight(
+            _channels_last(weight), *self._geometry, shape
+        )
+        self._reverse: PackedConvolution | None = None
+
+    def forward(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
+        return torch.ops.mkldnn._convolution_pointwise(
+            _channels_last(inputs), self._packed, bias, *self._geometry, *_NO_ACTIVATION
+        )
+
+    def backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
+        """Compute the input gradient as a convolution by the flipped kernel."""
+        side = self.weight.shape[-1]
+        if self.stride == 1 and self.padding < side:
+            return self._reversed(gradient, side - 1 - self.padding)
+        if input_shape[1] > 4:
+            return self.plain_backward(gradient, input_shape)
+        # A stem's three colours would leave most of a vector register empty. Each offset within a stride
+        # becomes a channel of its own, and is shuffled back into place.
+        padded = functional.pixel_shuffle(self._reversed(gradient, (side - 1) // self.stride), self.stride)
+        bottom, right = (input_shape[axis] + self.padding - padded.shape[axis] for axis in (2, 3))
+        return functional.pad(padded, (-self.padding, right, -self.padding, bottom))
+
+    def plain_forward(self, inputs: Tensor) -> Tensor:
+        return functional.conv2d(inputs, self.weight, None, self.stride, self.padding)
+
+    def plain_backward(self, gradient: Tensor, input_shape: torch.Size) -> Tensor:
+        # Only the shape and the layout of this stand-in are read.
+        inputs = torch.empty(input_shape, dtype=gradient.dtype, memory_format=torch.channels_last)
+        padding, stride, dilation, groups = self._geometry
+        wanted = [True, False, False]
+        return torch.ops.aten.convolution_backward(
+            gradient, inputs, self.weight, None, stride, padding, dilation, False, [0, 0], groups, wanted
+        )[0]
+
+    def _reversed(self, gradient: Tensor, padding: int) -> Tensor:
+        if self._reverse is None:
+            weight = self.weight
+            if self.stride > 1:
+                short = -weight.shape[-1] % self.stride
+                weight = functional.pixel_unshuffle(functional.pad(weight, (0, short, 0, short)), self.stride)
+            self._reverse = PackedConvolution(weight.flip(2, 3).transpose(0, 1), gradient.shape, 1, padding)
+            self._reverse.weight = weight[:0]  # only the packed form is needed
+        return self._reverse.forward(gradient)
+
+
+PackedLayer = PackedLinear | PackedConvolution
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, layer: PackedLayer, bias: Tensor | None) -> Tensor:
+        context.layer = layer
+        context.input_shape = inputs.shape
+        # Autograd forbids an in-place activation on a view that was made here.
+        return layer.forward(inputs, bias).detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        # For a second derivative, this product needs a gradient of its own.
+        product = context.layer.plain_backward if torch.is_grad_enabled() else context.layer.backward
+        return product(gradient, context.input_shape), None, None
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last)

@@ -1,15 +1,28 @@
-"""A classifier as the rest of the package sees it: images in [0, 1] in, logits out."""
+"""A classifier as the package runs it: images in [0, 1] in, logits out, and faster copies once frozen."""
 
+import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
+from timm.layers import BatchNormAct2d, Conv2dSame
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
 
 from xaibook.errors import InputError
+from xaibook.models.devices import ieee_fp32
+from xaibook.models.kernels import FastKernels, Kind, onednn_wins
 from xaibook.seeding import fingerprint
+
+Precision = Literal["fp32", "bf16"]
+
+# How far a fused copy's logits may be from the original's, as a share of the largest.
+AGREEMENT = 1e-4
+BF16_AGREEMENT = 0.05
 
 
 class Model(nn.Module):
@@ -17,7 +30,6 @@ class Model(nn.Module):
 
     mean: Tensor
     std: Tensor
-    kernels: AbstractContextManager[Any] | None = None  # set only on the engine's copies
 
     def __init__(
         self,
@@ -32,6 +44,7 @@ class Model(nn.Module):
         self.training = network.training
         self.read_logits: Callable[[nn.Module, Tensor], Tensor] | None = None  # if it returns something else
         # Set only on the engine's copies.
+        self.kernels: FastKernels | None = None
         self.channels_last = False
         self.autocast: torch.dtype | None = None
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
@@ -86,20 +99,149 @@ def frozen_eval(model: nn.Module) -> Iterator[None]:
     """Use `model` frozen and in evaluation mode, with autograd on, then give it back as it was."""
     modes = [(module, module.training) for module in model.modules()]
     weights = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    precision = convolutions.fp32_precision
     try:
-        convolutions.fp32_precision = "ieee"  # by default a GPU convolves in TF32, which has 10 bits
         model.eval()
         for weight, _, _ in weights:
             weight.requires_grad_(False)
             weight.grad = None
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), ieee_fp32(matmul=False):
             yield
     finally:
-        convolutions.fp32_precision = precision
         for module, training in modes:
             module.training = training
         for weight, requires_grad, grad in weights:
             weight.requires_grad_(requires_grad)
             weight.grad = grad
+
+
+@dataclass
+class Engine:
+    """One model in three forms, any of which may be the same object."""
+
+    original: Model  # for code that looks inside it, such as a plug-in or a CAM at a layer of the caller's
+    precise: Model  # fused, for what measures small changes of a logit
+    fast: Model  # fused, in the precision that the caller chose
+    classes: int = 0  # until a pass has shown how many there are
+    randomised: dict[int, "Engine"] = field(default_factory=dict)  # by seed, made when first asked for
+
+    def plain(self) -> "Engine":
+        """Return this engine on torch's usual kernels, which every method can use, for comparing costs."""
+        return replace(self, precise=_view(self.precise, None), fast=_view(self.fast, None))
+
+
+def make_engine(model: Model, image: Tensor, precision: Precision = "fp32", *, fuse: bool = True) -> Engine:
+    """Prepare a model for many passes, inside `frozen_eval`.
+
+    Only the shape of `image` counts, so no sample decides for another. `fuse=False` spares the time to make a
+    fused copy, which a few passes would not repay.
+    """
+    precise = fast = fused(model, image) if fuse else model
+    if precision == "bf16":
+        fast = _view(precise, None)
+        fast.autocast = torch.bfloat16
+        if fuse and (kernels := FastKernels(fast)).weights:
+            # Even where oneDNN does not win, these hold the weights in bf16, and spare each pass the cast.
+            wins = any(onednn_wins(kind, torch.bfloat16) for kind in get_args(Kind))
+            fast = _on_fast_kernels(fast, _probe(fast, image)) if wins else _view(fast, kernels)
+    return Engine(model, precise, fast)
+
+
+def fused(model: Model, image: Tensor) -> Model:
+    """Make a faster copy of a frozen model, for images shaped like `image`.
+
+    It returns `model` itself, which is never changed, if there is nothing to gain or its logits would move.
+    """
+    if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        folded = _folded(model, _probe(model, image))
+        if folded is not None:
+            return folded
+    linear = any(weight.source.ndim == 2 for weight in FastKernels(model).weights.values())
+    if linear and onednn_wins("linear", torch.float32):
+        return _on_fast_kernels(model, _probe(model, image))
+    return model
+
+
+def _probe(model: Model, image: Tensor) -> Tensor:
+    return model.place(torch.rand(1, *image.shape[-3:], generator=torch.Generator().manual_seed(0)))
+
+
+def _view(model: Model, kernels: FastKernels | None) -> Model:
+    """Return the same network and weights, on other kernels."""
+    view = copy.copy(model)
+    view.kernels = kernels
+    return view
+
+
+@torch.no_grad()
+def _folded(model: Model, probe: Tensor) -> Model | None:
+    """Copy `model` with its batch norms folded into their convolutions. None if that changes its logits."""
+    try:
+        folded = copy.deepcopy(model)
+        expected, pairs = _trace(folded, probe)
+        for convolution, name in pairs:
+            _fuse_conv_bn(folded, convolution, name)
+        folded.to(memory_format=torch.channels_last).eval()
+        folded.channels_last = True
+        faster = _on_fast_kernels(folded, probe, expected)
+        return faster if faster is not folded or _agree(folded(probe), expected, AGREEMENT) else None
+    except Exception:  # any network may object to being copied or to the layout; it then runs as it is
+        return None
+
+
+@torch.no_grad()
+def _on_fast_kernels(model: Model, probe: Tensor, expected: Tensor | None = None) -> Model:
+    """Put `model` on the fastest kernels, if that saves time and gives the `expected` logits."""
+    kernels = FastKernels(model)
+    if not kernels.weights:
+        return model
+    view = _view(model, kernels)
+    try:
+        logits = view(probe)
+        if not kernels.pays and not model.autocast:
+            return model
+        expected = model(probe) if expected is None else expected
+    except Exception:  # the operators are private, and may refuse a shape
+        return model
+    return view if _agree(logits, expected, BF16_AGREEMENT if model.autocast else AGREEMENT) else model
+
+
+def _agree(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return bool((logits - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def _trace(model: Model, probe: Tensor) -> tuple[Tensor, list[tuple[Any, str]]]:
+    """Return the logits, and each convolution with the batch norm that takes its output untouched."""
+    calls: Counter[nn.Module] = Counter()
+    last: list[Any] = [None, None, None]  # the latest convolution, its output, and that tensor's version
+    pairs = []
+    names = {module: name for name, module in model.named_modules()}
+
+    def after_convolution(module: nn.Module, inputs: object, output: Tensor) -> None:
+        calls[module] += 1
+        last[:] = module, output, output._version
+
+    def before_norm(module: nn.Module, inputs: tuple[Tensor]) -> None:
+        calls[module] += 1
+        if inputs[0] is last[1] and inputs[0]._version == last[2]:
+            pairs.append((last[0], module))
+
+    with ExitStack() as hooks:
+        for module in names:
+            if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+                continue  # the caller's hook must see what it always saw
+            if type(module) in (nn.Conv2d, Conv2dSame):
+                hooks.enter_context(module.register_forward_hook(after_convolution))
+            elif type(module) in (nn.BatchNorm2d, BatchNormAct2d) and module.track_running_stats:
+                hooks.enter_context(module.register_forward_pre_hook(before_norm))
+        logits = model(probe)
+    return logits, [(first, names[norm]) for first, norm in pairs if calls[first] == calls[norm] == 1]
+
+
+def _fuse_conv_bn(model: Model, convolution: Any, name: str) -> None:
+    norm: Any = model.get_submodule(name)
+    statistics = norm.running_mean, norm.running_var, norm.eps
+    convolution.weight, convolution.bias = fuse_conv_bn_weights(
+        convolution.weight, convolution.bias, *statistics, norm.weight, norm.bias
+    )
+    convolution.requires_grad_(False)
+    model.set_submodule(name, nn.Sequential(norm.act) if isinstance(norm, BatchNormAct2d) else nn.Identity())

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div, pad
 
-from xaibook.datasets.resized import keeping_resized
-from xaibook.datasets.sample import Dataset
+from xaibook.datasets.sample import Dataset, keeping_resized
 from xaibook.errors import InputError, NotApplicable
 from xaibook.models.attention import plain_vit
 from xaibook.models.fitting import Checkpoints, History, Optimiser, TrainConfig, fit
@@ -93,7 +92,7 @@ def fit_shapley(
     optimiser: Optimiser = "adamw",
     rate: float = 1e-4,
 ) -> dict[str, History]:
-    """Train the surrogate and then the explainer of `model`.
+    """Train the surrogate and then the explainer, and return each epoch's validation loss by those names.
 
     Args:
         model: A `ShapleyViT` behind its normalisation, which is trained in place.
@@ -102,14 +101,10 @@ def fit_shapley(
         seed: It fixes the batches and the subsets of patches.
         progress: Whether to show a progress bar.
         epochs: The epochs of each of the two. An epoch ends with a validation, and the best one is kept.
-        steps: The steps of an epoch.
-        batch: The images of a step.
+        steps, batch: The steps of an epoch, and the images of a step.
         pairs: The subsets of patches that the explainer sees of an image, each with its complement.
         optimiser: "adamw" or "muon".
         rate: The peak of the learning rate.
-
-    Returns:
-        Each epoch's validation loss, under "surrogate" and "explainer".
     """
     network = shapley_vit(model.eval())
     train = keeping_resized(train)

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xaibook.errors import InputError, describe
-from xaibook.models import checkpoints, google_vit
 from xaibook.models.devices import choose_device
-from xaibook.models.loading import ModelLike, load_model
+from xaibook.models.hub import GOOGLE_VIT
+from xaibook.models.loading import ModelLike, apply_weights, load_model, read_weights
 from xaibook.models.model import Model, frozen_eval
 
 USUAL_SIDE = 224
@@ -46,7 +46,7 @@ def load(
         if weights is not None:
             path = Path(weights).expanduser()
             inner = network.network if isinstance(network, Model) else network
-            checkpoints.apply_weights(inner, checkpoints.read_weights(path), path)
+            apply_weights(inner, read_weights(path), path)
         model = load_model(network.to(choose_device(device)))
     else:
         model = load_model(given, weights=weights, device=device)
@@ -59,7 +59,7 @@ def load(
 
 def is_published(model: Model) -> bool:
     """Tell whether the model's name is that of pretrained weights which `load_model` downloads."""
-    return model.name == google_vit.NAME or timm.is_model_pretrained(str(model.name).removeprefix("timm/"))
+    return model.name == GOOGLE_VIT or timm.is_model_pretrained(str(model.name).removeprefix("timm/"))
 
 
 def _built(source: str, function: str) -> nn.Module:

@@ -18,9 +18,8 @@ from xaibook.errors import describe
 from xaibook.experiments.audit import audit_samples, open_cache
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.worker import Worker
-from xaibook.explainers.batch import Batch
 from xaibook.explainers.catalog import CONTROLS
-from xaibook.explainers.method import Method
+from xaibook.explainers.method import Batch, Method
 from xaibook.models.model import Model
 from xaibook.seeding import fingerprint
 from xaibook.store.table import COLUMNS, DTYPES, Row

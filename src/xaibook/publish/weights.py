@@ -5,8 +5,8 @@ from pathlib import Path
 import timm
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
-from xaibook.models import dino, google_vit
-from xaibook.models.loading import check_name, downloading
+from xaibook.models.hub import DINO, GOOGLE_VIT, downloading
+from xaibook.models.loading import check_name
 from xaibook.papers.fact import bcos_zoo
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
@@ -34,7 +34,7 @@ def _repository(name: str) -> str | None:
     """Find a network on the model hub. None for a checkpoint, or a network that timm keeps elsewhere."""
     if Path(name).expanduser().exists():
         return None
-    if name in (google_vit.NAME, dino.NAME) or ("/" in name and "clip" in name.lower()):
+    if name in (GOOGLE_VIT, DINO) or ("/" in name and "clip" in name.lower()):
         return name
     check_name(name)
     config = timm.get_pretrained_cfg(name.removeprefix("timm/"))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, layer_norm
 
 import xaibook as xb
-from xaibook.models.dino import NAME, load_dino
+from xaibook.models.hub import DINO, load_dino
 from xaibook.models.model import parameter_count
 from xaibook.papers.ascent.fusion import Encoder, make_fusion
 from xaibook.papers.ascent.heads import (
@@ -223,7 +223,7 @@ def test_dinov2s_tokens_equal_transformers():
     from transformers import AutoModel
 
     model, images = load_dino(196), xb.load_dataset("photos", size=196)[0].image[None]
-    expected = AutoModel.from_pretrained(NAME)(model.normalised(images)).last_hidden_state
+    expected = AutoModel.from_pretrained(DINO)(model.normalised(images)).last_hidden_state
     torch.testing.assert_close(
         model.network.forward_features(model.normalised(images)), expected, atol=1e-3, rtol=0
     )

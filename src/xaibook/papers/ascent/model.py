@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, interpolate, max_pool2d
 
 from xaibook import settings
 from xaibook.errors import InputError, NotApplicable, describe
-from xaibook.models import dino
+from xaibook.models.hub import DINO, load_dino
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Model, frozen_eval
 from xaibook.papers.ascent.fusion import Encoder, Form, Noise, PaperFusion, PyramidSource, make_fusion
@@ -24,8 +24,8 @@ DROPOUT = 0.1
 
 
 def load_backbone(backbone: ModelLike, side: int, pretrained: bool = True) -> Model:
-    if backbone == dino.NAME:
-        return dino.load_dino(side, pretrained=pretrained)
+    if backbone == DINO:
+        return load_dino(side, pretrained=pretrained)
     if backbone == "digit_transformer":
         return Model(DigitTransformer(), "digit_transformer", (0.1307,), (0.3081,))
     return load_model(backbone, pretrained=pretrained)

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from xaibook import settings
-from xaibook.datasets.resized import keeping_resized
-from xaibook.datasets.sample import Dataset
+from xaibook.datasets.sample import Dataset, keeping_resized
 from xaibook.errors import InputError
 from xaibook.experiments import training
 from xaibook.experiments.context import Context, Recheck

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from xaibook import paths
 from xaibook.errors import InputError, WeightsUnavailable, describe, unknown
-from xaibook.models import checkpoints
+from xaibook.models.loading import read_weights
 from xaibook.papers.fact.bcos import Attention, BcosConv, BcosLinear, BcosNetwork, Gain, Norm, unit_rows
 from xaibook.papers.fact.bcosify import TO_BCOS, Rules, replace_layers, resnet_stages
 
@@ -92,7 +92,7 @@ def load_bcos(name: str, *, pretrained: bool = True) -> BcosNetwork:
         raise unknown("B-cos network", name, PUBLISHED)
     network = PUBLISHED[name][0]().eval().requires_grad_(False)
     if pretrained:
-        take_published(network, checkpoints.read_weights(fetched(name)))
+        take_published(network, read_weights(fetched(name)))
     else:
         _level_gains(network)
     return network

@@ -18,7 +18,7 @@ from xaibook.errors import DataMissing, InputError
 from xaibook.experiments.context import Context, Recheck
 from xaibook.experiments.parts import in_parts, joined, resumed
 from xaibook.experiments.studies import Outcome, Tables
-from xaibook.models import dino
+from xaibook.models.hub import DINO, load_dino
 from xaibook.models.loading import load_model
 from xaibook.papers.fact.concept_tracing import ALL, ConceptSource, Selection, Tracer, by_image
 from xaibook.papers.fact.dictionary_study import OnBackbone
@@ -57,11 +57,11 @@ class EncoderStudy(OnBackbone):
 
     kind = "encoder"
     version = 1
-    encoder: str = dino.NAME
+    encoder: str = DINO
     side: int = 224
 
     def features(self, ids: list[str], context: Context) -> Tensor:
-        model = dino.load_dino(self.side) if self.encoder == dino.NAME else load_model(self.encoder)
+        model = load_dino(self.side) if self.encoder == DINO else load_model(self.encoder)
         data = self.bcos().photos(context, size=self.side).only(ids)
         features, _ = map_in_parts(f"Encoding with {self.encoder}", self._encode, model, data, context)
         return features.contiguous()
@@ -128,7 +128,7 @@ class ConsistencyStudy(OnBackbone):
     version = 4
     source: ConceptSource
     concepts: int
-    encoders: Sequence[str] = (dino.NAME,)
+    encoders: Sequence[str] = (DINO,)
     side: int = 224
     craft_photos: int = 20
 

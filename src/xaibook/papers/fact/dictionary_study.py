@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from xaibook import settings
-from xaibook.datasets.resized import keeping_resized
-from xaibook.datasets.sample import Dataset
+from xaibook.datasets.sample import Dataset, keeping_resized
 from xaibook.errors import InputError
 from xaibook.experiments.context import BATCH, Context, Recheck
 from xaibook.experiments.parts import in_parts, joined, resumed, split

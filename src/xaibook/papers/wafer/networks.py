@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from xaibook.errors import InputError
 from xaibook.experiments.training import register_network
+from xaibook.models.fitting import init_with_waves
 from xaibook.models.loading import load_model
-from xaibook.models.vit import init_with_waves
 
 
 class CBAM(nn.Module):
