@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from xaibook.experiments.studies import Outcome, Study
     from xaibook.experiments.training import register_network
     from xaibook.explainers.method import explain
-    from xaibook.metrics.score import score
+    from xaibook.metrics.metric import score
     from xaibook.models.loading import load_model
     from xaibook.own.run import audit_report
     from xaibook.papers.ascent.model import ConceptModel
@@ -62,7 +62,7 @@ _HOMES = {
     "load_model": "models.loading",
     "register_dataset": "datasets.catalog",
     "register_network": "experiments.training",
-    "score": "metrics.score",
+    "score": "metrics.metric",
     "train_shapley": "experiments.shapley",
 }
 sys.meta_path.append(MovedModules())

@@ -11,7 +11,7 @@ from xaibook.bench.peers import Inputs, Results
 from xaibook.datasets.sample import Sample
 from xaibook.experiments.audit import audit
 from xaibook.experiments.plan import Metrics
-from xaibook.metrics.score import score
+from xaibook.metrics.metric import score
 from xaibook.models.model import Precision
 
 # The benchmark paper's protocol, which is also Quantus's.

@@ -29,9 +29,7 @@ def grad_cam(
 def grad_cam_pp(batch: Batch, *, layer: LayerLike = None, layout: Layout | None = None) -> Tensor:
     r"""Return Grad-CAM with :math:`w_c = \sum_i \mathrm{ReLU}(g_i)\, g_i^2 / (2 g_i^2 + g_i^3 \sum_j A^c_j)`,
     where :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018). It always runs in fp32.
-
-    Args:
-        layer, layout: As in `grad_cam`.
+    The settings are as in `grad_cam`.
     """
     return weighted_cam(GradCAMPlusPlus, batch, layer=layer, layout=layout)
 

@@ -60,8 +60,6 @@ def smoothgrad(batch: Batch, *, samples: int = 20, noise: float = 1.0, absolute:
 
 def vargrad(batch: Batch, *, samples: int = 20, noise: float = 1.0) -> Tensor:
     r"""Return :math:`\sum_k \mathrm{Var}_\epsilon\, \partial_k f(x + \epsilon)` (Adebayo et al., 2018).
-
-    Args:
-        samples, noise: As in `smoothgrad`, whose draws it shares.
+    The settings are as in `smoothgrad`, whose draws it shares.
     """
     return _noisy_gradients(batch, samples, noise)[:, 2]

@@ -18,10 +18,7 @@ TIE_TOLERANCE = 4 * torch.finfo(torch.float32).eps
 
 def pointing_game(case: Case, *, region: RegionName = "auto") -> float:
     r"""Return :math:`|T \cap R| / |T|`, with T the pixels where :math:`|m|` is greatest (Zhang et al., 2018).
-    With one maximum that is a hit or a miss; tied maxima share the point.
-
-    Args:
-        region: Which annotation is R.
+    With one maximum that is a hit or a miss; tied maxima share the point. R is the annotation in `region`.
     """
     magnitude, inside = _counted_pixels(case, region)
     return inside[magnitude >= magnitude.max() * (1 - TIE_TOLERANCE)].double().mean().item()

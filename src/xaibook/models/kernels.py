@@ -48,9 +48,7 @@ def fast_kernels(network: nn.Module) -> AbstractContextManager[Any]:
     input is not laid out channels last. The transforms of `torch.func` cannot run inside.
 
     The context does nothing on a GPU, or where torch's kernels are faster for most of the weights.
-
-    Args:
-        network: Any module. Its layers may call `linear` and `conv2d` of `torch.nn.functional` themselves.
+    `network` is any module: its layers may call `linear` and `conv2d` of `torch.nn.functional` themselves.
     """
     kernels = FastKernels(network)
     weights = [weight.source for weight in kernels.weights.values()]
