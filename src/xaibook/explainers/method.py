@@ -90,6 +90,8 @@ class Batch:
                 results.append(compute(image, target))
         return torch.cat(results)
 
+    each = per_image  # the name in release 0.1.0
+
     def single(self, index: int) -> "Batch":
         """Return one image as a batch: always the same object, so that its methods and metrics share it."""
 

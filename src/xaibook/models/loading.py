@@ -101,9 +101,8 @@ def _weight_of(state: dict[str, Tensor], layer: str | tuple[str, ...] | None) ->
 
 
 def _from_checkpoint(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
-    state = read_weights(path)
     network: Any = _create(name, pretrained=False, **options)
-    state = _unwrapped(state, network)
+    state = _unwrapped(read_weights(path), network)
     config = network.pretrained_cfg
     channels, side, _ = config["input_size"]
     first, head = (_weight_of(state, config.get(part)) for part in ("first_conv", "classifier"))
