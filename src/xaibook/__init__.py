@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from xaibook.experiments.shapley import train_shapley
     from xaibook.experiments.studies import Outcome, Study
     from xaibook.experiments.training import register_network
-    from xaibook.explainers.explain import explain
-    from xaibook.metrics.score import score
+    from xaibook.explainers.method import explain
+    from xaibook.metrics.metric import score
     from xaibook.models.loading import load_model
     from xaibook.own.run import audit_report
     from xaibook.papers.ascent.model import ConceptModel
@@ -42,12 +42,12 @@ _HOMES = {
     "audit": "experiments.audit",
     "audit_report": "own.run",
     "concept_consistency": "papers.fact.measures",
-    "explain": "explainers.explain",
+    "explain": "explainers.method",
     "load_dataset": "datasets.catalog",
     "load_model": "models.loading",
     "register_dataset": "datasets.catalog",
     "register_network": "experiments.training",
-    "score": "metrics.score",
+    "score": "metrics.metric",
     "train_shapley": "experiments.shapley",
 }
 sys.meta_path.append(MovedModules())
