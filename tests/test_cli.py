@@ -128,7 +128,7 @@ def test_a_warning_fails_the_build(tmp_path):
     (tmp_path / "_toc.yml").write_text("format: jb-book\nroot: index\n")
     (tmp_path / "index.md").write_text("# Title\n\n[A link](nowhere.md)\n")
     with pytest.raises(XaibookError, match="nowhere"):
-        site._bind(tmp_path)
+        site._build_html(tmp_path)
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from xaibook.errors import DataMissing, InputError, XaibookError
+from xaibook import papers, paths
+from xaibook.errors import DataMissing, InputError, XaibookError, unknown
 from xaibook.models.allocator import keep_freed_memory
 
 app = typer.Typer(
@@ -26,22 +27,15 @@ data_app = typer.Typer(help="See and obtain the data sets.", no_args_is_help=Tru
 app.add_typer(data_app, name="data")
 
 Profile = Annotated[str, typer.Option(help="quick, book or paper.")]
+Repeated = list[str] | None
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
         print(f"xaibook {metadata.version('xaibook')}")
         raise typer.Exit
-
-
-@app.callback()
-def options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    pass
 
 
 @app.command()
@@ -53,15 +47,15 @@ def audit(
     masks: Annotated[Path | None, typer.Option(help="A folder of PNGs, or a COCO JSON.")] = None,
     boxes: Annotated[Path | None, typer.Option(help="A folder of VOC XML files, or a CSV.")] = None,
     labels: Annotated[Path | None, typer.Option(help="A CSV with the columns file and label.")] = None,
-    method: Annotated[
-        list[str] | None, typer.Option(help="From `xaibook list`, or default. Repeatable.")
+    methods: Annotated[
+        Repeated, typer.Option("--method", help="From `xaibook list`, or default. Repeatable.")
     ] = None,
-    metric: Annotated[list[str] | None, typer.Option(help="Likewise.")] = None,
-    target: Annotated[
+    metrics: Annotated[Repeated, typer.Option("--metric", help="Likewise.")] = None,
+    targets: Annotated[
         Literal["predicted", "label"] | None,
-        typer.Option(help="The class to explain. By default the prediction, or with --labels the label."),
+        typer.Option("--target", help="The class to explain: the prediction, or with --labels the label."),
     ] = None,
-    images: Annotated[int | None, typer.Option(min=1, help="Use a fair sample of this many.")] = None,
+    n: Annotated[int | None, typer.Option("--images", min=1, help="Use a fair sample of this many.")] = None,
     size: Annotated[int | None, typer.Option(min=8, max=4096, help="The model's input side.")] = None,
     mean: Annotated[str | None, typer.Option(help="Its normalisation, as 0.5 or 0.5,0.4,0.4.")] = None,
     std: Annotated[str | None, typer.Option(help="Likewise.")] = None,
@@ -72,31 +66,11 @@ def audit(
     batch_size: Annotated[int | None, typer.Option(min=1, help="By default it suits the device.")] = None,
 ) -> None:
     """Find out which explanation methods beat the controls on your model and your images."""
-    means = _numbers("--mean", mean)  # before the slow import
-    stds = _numbers("--std", std)
+    # The options have the names of `audit_report`'s arguments. They are checked before its slow import.
+    given = locals() | {"mean": _numbers("--mean", mean), "std": _numbers("--std", std)}
     from xaibook.own.run import audit_report
 
-    report = audit_report(
-        model,
-        folder,
-        out,
-        methods=method or None,
-        metrics=metric or None,
-        weights=weights,
-        masks=masks,
-        boxes=boxes,
-        labels=labels,
-        targets=target,
-        n=images,
-        size=size,
-        mean=means,
-        std=stds,
-        layer=layer,
-        layout=layout,
-        seed=seed,
-        device=device,
-        batch_size=batch_size,
-    )
+    report = audit_report(data=given.pop("folder"), **given)
     print(f"\n{report.finding}\n\nReport: {out / 'report.html'}\nScores: {out / 'scores.csv'}")
 
 
@@ -124,8 +98,7 @@ def run(
     chapter: str,
     profile: Profile = "book",
     parameter: Annotated[
-        list[str] | None,
-        typer.Option("-p", metavar="NAME VALUE", help="Change a parameter. May be repeated."),
+        Repeated, typer.Option("-p", metavar="NAME VALUE", help="Change a parameter. May be repeated.")
     ] = None,
     device: Device = "auto",
     precision: Annotated[str, typer.Option(help="fp32, or bf16 for mixed precision.")] = "fp32",
@@ -135,11 +108,13 @@ def run(
     dry: Annotated[bool, typer.Option("--dry-run", help="Only list its needs, time and memory.")] = False,
 ) -> None:
     """Compute one chapter, resuming from the cache, and write its executed notebook."""
-    from xaibook.publish.running import dry_run, run_chapter
+    from xaibook.publish.notebooks import run_chapter
 
     given = {"profile": profile, "device": device, "precision": precision, "scheduler": scheduler}
     given |= dict(pair.partition("=")[::2] for pair in parameter or [])
     if dry:
+        from xaibook.publish.costs import dry_run  # imports torch
+
         text, ready = dry_run(chapter, given)
         print(text)
         raise typer.Exit(int(not ready))
@@ -154,7 +129,6 @@ def run(
 @app.command()
 def claims(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Print the ledger of claims."""
-    from xaibook import paths
     from xaibook.report.claims import as_ledger, as_records
     from xaibook.report.ledger import ledger_text
     from xaibook.store.recording import read_ledger, recorded_chapters
@@ -172,8 +146,6 @@ def verify(
     retrain: Annotated[bool, typer.Option("--retrain", help="Also train each kind of model again.")] = False,
 ) -> None:
     """Recompute a random sample of the recorded rows, and compare."""
-    from xaibook import papers, paths
-    from xaibook.errors import unknown
     from xaibook.publish.notebooks import chapters
     from xaibook.store import recording
 
@@ -226,10 +198,8 @@ def bench(
     if find_spec("quantus") is None:
         raise XaibookError("The benchmark needs Quantus. Run: pip install quantus==0.6.0")
     from xaibook.bench.measure import CNN, VIT, measure
-    from xaibook.models.allocator import keep_freed_memory
     from xaibook.report.speed import speed_text
 
-    keep_freed_memory()
     timings = measure(model or CNN, images, device, also=None if model else VIT)
     print(json.dumps(timings, indent=2) if as_json else speed_text(timings))
     if any(work["agree"] is False for work in [*timings["workloads"], *timings["more_workloads"]]):
@@ -266,7 +236,6 @@ def list_all() -> None:
 @data_app.command("list")
 def list_data() -> None:
     """Show which data sets are on hand."""
-    from xaibook import papers, paths
     from xaibook.datasets.catalog import DATASETS, count_on_hand
 
     papers.load()
@@ -282,20 +251,20 @@ def list_data() -> None:
 @data_app.command("get")
 def get_data(name: str) -> None:
     """Download a data set, or say how to obtain it."""
-    from xaibook import papers, paths
     from xaibook.datasets.catalog import count_on_hand, source
     from xaibook.datasets.download import download
 
     papers.load()
     wanted = source(name)
     root = paths.data_dir() / name
+    by_hand = wanted.by_hand.format(root=root)
     if not count_on_hand(name):
         if not wanted.archives:
-            raise XaibookError(wanted.by_hand.format(root=root))
+            raise XaibookError(by_hand)
         try:
             download(wanted.archives, root)
         except XaibookError as error:
-            raise XaibookError(f"{error} {wanted.by_hand.format(root=root)}".strip()) from error
+            raise XaibookError(f"{error} {by_hand}".strip()) from error
     print(f"{name} is on hand: {count_on_hand(name):,} images.")
 
 

@@ -77,7 +77,7 @@ def warn_unwritable(folder: Path, error: OSError) -> None:
 
 
 def listed(folder: Path, pattern: str) -> list[Path]:
-    """The sorted matches of `pattern` in a cache's folder, or none if the folder cannot be read."""
+    """List the sorted matches of `pattern` in a cache's folder, or none if the folder cannot be read."""
     try:
         return sorted(folder.glob(pattern))
     except OSError:

@@ -10,7 +10,6 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NewType, Union, get_args, get_origin
 
 from xaibook.errors import InputError, unknown
-from xaibook.hashing import source_version as source_version
 
 Seed = NewType("Seed", int)  # unlike a count, it may be 0
 ZeroOrMore = Seed

@@ -30,11 +30,11 @@ def recorded():
 
 @pytest.mark.slow
 def test_both_sides_compute_the_same(short):
-    found = measure.measure("resnet18.a1_in1k", 2, "cpu", size=56)
-    assert [work["agree"] for work in found["workloads"]] == [True] * 4, found["workloads"]
-    assert found["more_workloads"][-1]["agree"]
-    assert [run["images"] for run in found["scaling"]] == [6, 60]
-    assert "Grad-CAM and Grad-CAM++" in speed_text(found)
+    result = measure.measure("resnet18.a1_in1k", 2, "cpu", size=56)
+    assert [work["agree"] for work in result["workloads"]] == [True] * 4, result["workloads"]
+    assert result["more_workloads"][-1]["agree"]
+    assert [run["images"] for run in result["scaling"]] == [6, 60]
+    assert "Grad-CAM and Grad-CAM++" in speed_text(result)
 
 
 @pytest.mark.slow
@@ -45,23 +45,24 @@ def test_a_second_model_may_be_a_vit_and_bf16_is_timed_where_it_is_native(short,
     for module in (measure, timing):
         monkeypatch.setattr(module, "fast_in_bf16", lambda device: True)
     threads = torch.get_num_threads()
-    found = measure.measure("first", 1, "cpu", size=28, also="second")
-    assert [(work["model"], work["precision"], work["agree"]) for work in found["more_workloads"]] == [
+    result = measure.measure("first", 1, "cpu", size=28, also="second")
+    assert [(work["model"], work["precision"], work["agree"]) for work in result["more_workloads"]] == [
         ("first", "bf16", None),
         ("first", "fp32", True),
         ("second", "fp32", True),
         ("second", "bf16", None),
         ("second", "fp32", True),
     ]
-    assert len(found["passes"]) == 2 * len({threads, 1}) * 2 * 2  # models, threads, precisions, passes
+    assert len(result["passes"]) == 2 * len({threads, 1}) * 2 * 2  # models, threads, precisions, passes
     assert torch.get_num_threads() == threads
-    assert "in bf16" in speed_html(found)
+    assert "in bf16" in speed_html(result)
 
 
 def test_a_passs_share_of_the_peak_counts_its_products(short, monkeypatch):
     monkeypatch.setattr(timing, "fast_in_bf16", lambda device: False)
     model = xb.load_model(nn.Sequential(nn.Flatten(), nn.Linear(768, 5)))
-    rows = timing.passes("linear", model, random_images()[0], [1])
+    with timing.threads(1):
+        rows = timing.passes("linear", model, random_images()[0])
     assert [(row["precision"], row["pass"], row["flops"]) for row in rows] == [
         ("fp32", "forward", 2 * 768 * 5),
         ("fp32", "gradient", 4 * 768 * 5),
@@ -83,7 +84,6 @@ def test_a_result_with_no_passes_still_opens(recorded):
 def test_the_command_fails_on_any_disagreement(recorded, monkeypatch, agree, fails):
     recorded["more_workloads"][0]["agree"] = agree
     monkeypatch.setattr(measure, "measure", lambda *_, **__: recorded)
-    monkeypatch.setattr("xaibook.models.allocator.keep_freed_memory", lambda: False)
     done = CliRunner().invoke(app, ["bench", "--json"])
     assert json.loads(done.stdout) == recorded
     assert bool(done.exit_code) == fails

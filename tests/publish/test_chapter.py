@@ -11,8 +11,7 @@ from scipy import stats
 
 import xaibook as xb
 from xaibook import paths, report
-from xaibook.publish.notebooks import chapters
-from xaibook.publish.pages import has_tag
+from xaibook.publish.notebooks import chapters, has_tag
 
 CLAIMS = """id,claim,quantity,published,test,reference,margin,touched_by
 1,A beats B,the lead,,above,0,,training

@@ -7,9 +7,8 @@ from helpers import PROFILES, ROOT, run, small_notebook, small_vit
 
 import xaibook as xb
 from xaibook import paths
-from xaibook.publish.notebooks import chapters
+from xaibook.publish.notebooks import chapters, run_chapter
 from xaibook.publish.parameters import HOW_TO_RUN, resolve
-from xaibook.publish.running import run_chapter
 from xaibook.store.recording import read_recording
 
 

@@ -17,7 +17,7 @@ import xaibook as xb
 from xaibook import paths
 from xaibook.publish import digest, readme, site
 from xaibook.publish.notebooks import chapters
-from xaibook.publish.pages import BRANCH, colab_address, self_installing
+from xaibook.publish.site import BRANCH, colab_address, self_installing
 from xaibook.report.published import read_published
 from xaibook.store.recording import paper_of
 

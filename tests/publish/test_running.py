@@ -9,7 +9,7 @@ from helpers import run, small_notebook
 
 import xaibook as xb
 from xaibook import paths
-from xaibook.publish import costs, site, weights
+from xaibook.publish import costs, needs, site
 from xaibook.publish.needs import Needs
 from xaibook.publish.notebooks import chapters
 from xaibook.store.recording import read_ledger
@@ -24,8 +24,8 @@ def no_hub(monkeypatch):
         asked.append(address)
         raise ConnectionError("no route to the hub")
 
-    monkeypatch.setattr(weights, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(weights, "get_hf_file_metadata", refuse)
+    monkeypatch.setattr(needs, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(needs, "get_hf_file_metadata", refuse)
     return asked
 
 
@@ -60,11 +60,12 @@ def test_a_replay_needs_no_data_and_quick_only_what_is_installed(name):
 
 @pytest.mark.parametrize("name", sorted(set(chapters()) - {"own_model"}))
 def test_the_book_profile_declares_every_data_set_and_network_that_was_recorded(name):
-    manifest, needs = json.loads((paths.results_dir() / name / "manifest.json").read_text()), declared(name)
-    data = {each if isinstance(each, str) else each[0] for each in needs.data}
-    assert {each.split()[0] for each in manifest["data"]} <= data | {"planted", "simulated_wafers"}
-    pretrained = {each for each in manifest["weights"] if "(seed" not in each}
-    assert pretrained <= {*needs.weights, *needs.optional_weights, *needs.example_weights}
+    manifest = json.loads((paths.results_dir() / name / "manifest.json").read_text())
+    wanted = declared(name)
+    data = {entry if isinstance(entry, str) else entry[0] for entry in wanted.data}
+    assert {title.split()[0] for title in manifest["data"]} <= data | {"planted", "simulated_wafers"}
+    pretrained = {model for model in manifest["weights"] if "(seed" not in model}
+    assert pretrained <= {*wanted.weights, *wanted.optional_weights, *wanted.example_weights}
 
 
 def test_optional_weights_only_warn(no_hub):

@@ -1,6 +1,5 @@
 """Time each workload on both sides, and compare what the two computed."""
 
-import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from xaibook.bench import ours, peers
 from xaibook.bench.peers import Inputs, Results
-from xaibook.bench.timing import help_seconds, passes, scaling, threads
+from xaibook.bench.timing import help_seconds, passes, say, scaling, threads
 from xaibook.datasets.catalog import load_dataset
 from xaibook.models.anatomy import find_target_layer
 from xaibook.models.devices import fast_in_bf16, hardware, synchronise
@@ -51,58 +50,53 @@ def measure(
 
     A second model, `also`, gets the main workloads on half as many photos.
     """
-    model, pixels, inputs = _load(name, max(count, CAM_IMAGES), device, size)
+    inputs = _load(name, max(count, CAM_IMAGES), device, size)
+    few = inputs.first(count)
     with warnings.catch_warnings(action="ignore"):  # the peers warn of many things that are meant here
-        sizes = _best_batch_sizes(name, inputs, count)
-        few = inputs.first(count)
-        (main, *more), maps, scores = _seven_methods(name, few, sizes)
-        workloads = [
-            main,
-            _correlation(name, few, maps, scores),
-            _cams(name, inputs, sizes[peers.cams]),
-            _deletion(name, few, maps, sizes[peers.deletion]),
-        ]
-        curves, timed = _beside_loaded(name, model, pixels[0], inputs)
-        more += curves
+        sizes = _best_batch_sizes(inputs, count)
+        (main, *more), maps, scores = _seven_methods(few, sizes)
+        our_scores = _once(partial(ours.correlation, few, maps), few)
+        correlation = _summary("Faithfulness Correlation of seven maps", few, 8, scores, our_scores)
+        workloads = [main, correlation, _cams(inputs, sizes), _deletion(few, maps, sizes)]
+        more += _beside_loaded(inputs)
+        timed = passes(name, inputs.model, inputs.photo)
         if also:
-            half = (count + 1) // 2
-            model, pixels, inputs = _load(also, half, device, size)
-            more += _seven_methods(also, inputs, _best_batch_sizes(also, inputs, half))[0]
-            curves, its_passes = _beside_loaded(also, model, pixels[0], inputs)
-            more += curves
-            timed += its_passes
-    _say("audits of two sizes")
+            other = _load(also, (count + 1) // 2, device, size)
+            more += _seven_methods(other, _best_batch_sizes(other, len(other.ids)))[0]
+            more += _beside_loaded(other)
+            timed += passes(also, other.model, other.photo)
+    say("audits of two sizes")
     return {
         "format_version": FORMAT_VERSION,
         "model": name,
         "images": count,
         "size": size,
-        "hardware": hardware(pixels.device),
+        "hardware": hardware(inputs.images.device),
         "commit": provenance.commit(),
         "libraries": provenance.libraries() | {"quantus": version("quantus")},
         "peer_batch_sizes": {work.__name__: size for work, size in sizes.items()},
         "workloads": workloads,
         "more_workloads": more,
-        "native_bf16": fast_in_bf16(pixels.device),
+        "native_bf16": fast_in_bf16(inputs.images.device),
         "passes": timed,
         "scaling": list(scaling(name, device, (3 * count, 30 * count))),
         "help_seconds": help_seconds(),
     }
 
 
-def _load(name: str, count: int, device: str, size: int) -> tuple[Model, Tensor, Inputs]:
+def _load(name: str, count: int, device: str, size: int) -> Inputs:
     model = load_model(name, device=device)
     photos = load_dataset("photos", size=size)[:count]
     pixels = model.place(torch.stack([photo.image for photo in photos]))
     with torch.no_grad():
         targets = model(pixels).argmax(1)
     layer = find_target_layer(model, pixels)
-    return model, pixels, Inputs(model.network, layer, model.normalised(pixels), targets, photos.ids)
+    return Inputs(name, model, model.network, layer, pixels[0], model.normalised(pixels), targets, photos.ids)
 
 
-def _best_batch_sizes(name: str, every: Inputs, count: int) -> Sizes:
+def _best_batch_sizes(every: Inputs, count: int) -> Sizes:
     """Find each peer's fastest batch size in a short trial, up to as many inputs as it has."""
-    _say(f"the peers at each batch size, on {name}")
+    say(f"the peers at each batch size, on {every.name}")
     inputs = every.first(count)
     first = every.first(1)
     copies = max(4, count)
@@ -120,7 +114,7 @@ def _best_batch_sizes(name: str, every: Inputs, count: int) -> Sizes:
     for trial, most in trials:
         sizes = [size for size in BATCH_SIZES if size <= most] or [1]
         if len(sizes) > 1:
-            sizes.sort(key=lambda size: _once(partial(trial, size), inputs.images.device).seconds)
+            sizes.sort(key=lambda size: _once(partial(trial, size), inputs).seconds)
         best[trial.func] = sizes[0]
     return best
 
@@ -129,74 +123,64 @@ def _random_maps(inputs: Inputs) -> Tensor:
     return torch.rand(inputs.images[:, 0].shape, generator=torch.Generator().manual_seed(0))
 
 
-def _seven_methods(name: str, inputs: Inputs, sizes: Sizes) -> tuple[list[Summary], Results, Timed]:
+def _seven_methods(inputs: Inputs, sizes: Sizes) -> tuple[list[Summary], Results, Timed]:
     """Time the main workload in fp32, and in bf16 if it is native. Also return the peers' maps and scores."""
-    device = inputs.images.device
 
     def peer(work: Callable[..., Results], *more: Any) -> Timed:
-        return _once(partial(work, inputs, sizes[work], *more), device)
+        return _once(partial(work, inputs, sizes[work], *more), inputs)
 
-    _say("the seven methods and their Faithfulness Correlation")
+    say("the seven methods and their Faithfulness Correlation")
     explainers = peers.gradients, peers.integrated_gradients, peers.noise_tunnels, peers.cams
     explained = list(map(peer, explainers))
     maps = {method: values for timed in explained for method, values in timed.results.items()}
     our_side = partial(ours.maps_and_scores, inputs, list(maps), scored=True)
-    in_fp32 = _once(our_side, device)
+    in_fp32 = _once(our_side, inputs)
     scores = peer(peers.correlation, maps)
     results = maps | {f"{method} score": values for method, values in scores.results.items()}
     theirs = Timed(results, sum(timed.seconds for timed in [*explained, scores]))
-    summaries = [_summary(MAIN, name, inputs, 3.6 if name == VIT else 3.3, theirs, in_fp32)]
-    if fast_in_bf16(device):  # emulated, it would take hours
-        mixed = _summary(MAIN, name, inputs, 5.5, theirs, _once(partial(our_side, precision="bf16"), device))
+    summaries = [_summary(MAIN, inputs, 3.6 if inputs.name == VIT else 3.3, theirs, in_fp32)]
+    if fast_in_bf16(inputs.images.device):  # emulated, it would take hours
+        mixed = _summary(MAIN, inputs, 5.5, theirs, _once(partial(our_side, precision="bf16"), inputs))
         summaries.append(mixed | {"precision": "bf16", "agree": None})  # the peers stay in fp32
     return summaries, maps, scores
 
 
-def _correlation(name: str, inputs: Inputs, maps: Results, theirs: Timed) -> Summary:
-    own = _once(partial(ours.correlation, inputs, maps), inputs.images.device)
-    return _summary("Faithfulness Correlation of seven maps", name, inputs, 8, theirs, own)
-
-
-def _cams(name: str, inputs: Inputs, size: int) -> Summary:
-    _say("the two CAMs")
+def _cams(inputs: Inputs, sizes: Sizes) -> Summary:
+    say("the two CAMs")
     own = partial(ours.maps_and_scores, inputs, ["grad_cam", "grad_cam_pp"], scored=False)
-    sides = _in_turns([partial(peers.cams, inputs, size), own], inputs.images.device, REPEATS)
-    return _summary("Grad-CAM and Grad-CAM++", name, inputs, 3, *sides)
+    sides = _in_turns([partial(peers.cams, inputs, sizes[peers.cams]), own], inputs, REPEATS)
+    return _summary("Grad-CAM and Grad-CAM++", inputs, 3, *sides)
 
 
-def _deletion(name: str, inputs: Inputs, maps: Results, size: int) -> Summary:
-    _say("deletion curves")
+def _deletion(inputs: Inputs, maps: Results, sizes: Sizes) -> Summary:
+    say("deletion curves")
     ranked = maps["integrated_gradients"]  # it has no ties, which the two sides would break differently
-    sides = [partial(peers.deletion, inputs, size, ranked), partial(ours.deletion, inputs, ranked, 20)]
-    theirs, own = _in_turns(sides, inputs.images.device, REPEATS)
+    peer = partial(peers.deletion, inputs, sizes[peers.deletion], ranked)
+    theirs, own = _in_turns([peer, partial(ours.deletion, inputs, ranked, 20)], inputs, REPEATS)
     # Our 21 points start at the intact image and Quantus's do not, so compare on its grid, untimed.
     own.results = {"curves": ours.deletion(inputs, ranked, 21)["curves"][:, 1:]}
-    return _summary("A deletion curve of 21 points", name, inputs, 1.1, theirs, own)
+    return _summary("A deletion curve of 21 points", inputs, 1.1, theirs, own)
 
 
-def _beside_loaded(
-    name: str, model: Model, image: Tensor, inputs: Inputs
-) -> tuple[list[Summary], list[dict[str, Any]]]:
-    """Time our fused copy beside the model as loaded: a deletion curve on one thread, and single passes."""
-    _say("single passes")
-    if image.device.type != "cpu":
-        return [], passes(name, model, image, [torch.get_num_threads()])
-    timed = passes(name, model, image, sorted({torch.get_num_threads(), 1}, reverse=True))
-    _say("a deletion curve on one thread")
-    inputs = inputs.first(1 if name == VIT else CURVE_IMAGES)
+def _beside_loaded(inputs: Inputs) -> list[Summary]:
+    """On a CPU, time our fused copy beside the model as it was loaded."""
+    if inputs.images.device.type != "cpu":
+        return []
+    say("a deletion curve on one thread")
+    inputs = inputs.first(1 if inputs.name == VIT else CURVE_IMAGES)
     maps = _random_maps(inputs)
     curves = [partial(work, inputs, maps, 20) for work in (ours.deletion_as_loaded, ours.deletion)]
     with threads(1):
-        sides = _in_turns(curves, image.device, 1)
-        title = "A deletion curve on one thread, beside the model as loaded"
-        return [_summary(title, name, inputs, 1.7 if name == VIT else 1.4, *sides)], timed
+        sides = _in_turns(curves, inputs, 1)
+    title = "A deletion curve on one thread, beside the model as loaded"
+    return [_summary(title, inputs, 1.7 if inputs.name == VIT else 1.4, *sides)]
 
 
-def _summary(title: str, name: str, inputs: Inputs, target: float, theirs: Timed, own: Timed) -> Summary:
+def _summary(title: str, inputs: Inputs, target: float, theirs: Timed, own: Timed) -> Summary:
     gap = max(_difference(own.results[key], values) for key, values in theirs.results.items())
     return {
         "work": title,
-        "model": name,
+        "model": inputs.name,
         "images": len(inputs.ids),
         "precision": "fp32",
         "peer_seconds": theirs.seconds,
@@ -220,13 +204,13 @@ def _difference(actual: Tensor, expected: Tensor) -> float:
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(0).max().item()
 
 
-def _in_turns(sides: Sequence[Callable[[], Results]], device: torch.device, repeats: int) -> list[Timed]:
+def _in_turns(sides: Sequence[Callable[[], Results]], inputs: Inputs, repeats: int) -> list[Timed]:
     """Return each side's best run. They alternate, so that a slow spell of the machine falls on both."""
-    runs = [[_once(work, device) for work in sides] for _ in range(repeats)]
+    runs = [[_once(work, inputs) for work in sides] for _ in range(repeats)]
     return [min(side, key=lambda run: run.seconds) for side in zip(*runs, strict=True)]
 
 
-def _once(work: Callable[[], Results], device: torch.device) -> Timed:
+def _once(work: Callable[[], Results], inputs: Inputs) -> Timed:
     """Time `work`, and within it our forward and backward passes."""
     in_passes: list[float] = []
 
@@ -234,7 +218,7 @@ def _once(work: Callable[[], Results], device: torch.device) -> Timed:
         def call(*arguments: Any, **options: Any) -> Any:
             started = time.perf_counter()
             result = function(*arguments, **options)
-            synchronise(device)
+            synchronise(inputs.images.device)
             in_passes.append(time.perf_counter() - started)
             return result
 
@@ -247,7 +231,3 @@ def _once(work: Callable[[], Results], device: torch.device) -> Timed:
         started = time.perf_counter()
         results = work()
         return Timed(results, time.perf_counter() - started, sum(in_passes))
-
-
-def _say(text: str) -> None:
-    print(f"Timing {text}", file=sys.stderr)

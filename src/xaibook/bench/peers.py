@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from xaibook.metrics.faithfulness import random_subsets
 from xaibook.models.anatomy import TargetLayer
+from xaibook.models.model import Model
 from xaibook.seeding import derive_seed, global_seed
 
 Results = dict[str, Tensor]
@@ -27,8 +28,11 @@ Results = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Inputs:
-    network: nn.Module
+    name: str
+    model: Model
+    network: nn.Module  # the model without its normalisation
     readout: TargetLayer
+    photo: Tensor  # the first, before it is normalised
     images: Tensor
     targets: Tensor
     ids: list[str]

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -23,7 +23,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from xaibook.datasets.catalog import load_dataset
 from xaibook.experiments.audit import audit
-from xaibook.models.devices import fast_in_bf16, synchronise
+from xaibook.models.devices import fast_in_bf16, least_seconds
 from xaibook.models.engine import Precision, make_engine
 from xaibook.models.kernels import FastKernels
 from xaibook.models.loading import load_model
@@ -33,8 +33,15 @@ from xaibook.models.packed import USUAL_BATCH
 REPEATS = 2
 
 
-def passes(name: str, model: Model, image: Tensor, thread_counts: Sequence[int]) -> list[dict[str, Any]]:
-    """Time the forward pass and input gradient on one image, for each number of threads and precision."""
+def say(text: str) -> None:
+    print(f"Timing {text}", file=sys.stderr)
+
+
+def passes(name: str, model: Model, image: Tensor) -> list[dict[str, Any]]:
+    """Time an image's forward pass and input gradient in each precision, and on a CPU on one thread too."""
+    say("single passes")
+    most = torch.get_num_threads()
+    thread_counts = [most, 1] if image.device.type == "cpu" and most > 1 else [most]
     rows = []
     with frozen_eval(model):
         flops = {work: _flops(partial(work, model, image[None])) for work in (forward, gradient)}
@@ -58,7 +65,8 @@ def _timed(
         work(fused, images[:1])  # packs the weights
         sides = [partial(work, side, images) for side in ([fused, model] if precision == "fp32" else [fused])]
         before = peak_flops(device, precision)
-        ours, *loaded = (best / len(images) for best in _best(sides, device, 1 if emulated else REPEATS))
+        times = least_seconds(sides, device, 1 if emulated else REPEATS)
+        ours, *loaded = (seconds / len(images) for seconds in times)
         peak = max(before, peak_flops(device, precision))  # on both sides, since a machine's speed drifts
         yield {
             "pass": work.__name__,
@@ -99,21 +107,8 @@ def peak_flops(device: torch.device, precision: Precision) -> float:
         with kernels, torch.autocast(device.type, torch.bfloat16, precision == "bf16"):
             layer(inputs)
 
-    seconds = _best([rerouted, partial(nn.functional.linear, inputs, layer.weight.to(dtype))], device, 4)
-    return 2 * rows * side**2 / min(seconds)
-
-
-def _best(sides: Sequence[Callable[[], Any]], device: torch.device, repeats: int) -> list[float]:
-    """Return each side's least time. They take turns, so that a slow spell of the machine falls on all."""
-
-    def seconds(work: Callable[[], Any]) -> float:
-        synchronise(device)
-        started = time.perf_counter()
-        work()
-        synchronise(device)
-        return time.perf_counter() - started
-
-    return [min(side) for side in zip(*([*map(seconds, sides)] for _ in range(repeats)), strict=True)]
+    plain = partial(nn.functional.linear, inputs, layer.weight.to(dtype))
+    return 2 * rows * side**2 / min(least_seconds([rerouted, plain], device, 4))
 
 
 @contextmanager

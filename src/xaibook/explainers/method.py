@@ -13,6 +13,7 @@ from xaibook import settings
 from xaibook.errors import InputError, unknown
 from xaibook.explainers.batch import Batch
 from xaibook.explainers.catalog import METHODS
+from xaibook.hashing import source_version
 
 MethodLike = str | type | Callable[..., Tensor | np.ndarray]
 
@@ -56,7 +57,7 @@ def as_method(method: MethodLike, given: Mapping[str, Any], name: str | None = N
         return Method(method, function, changed, str(entry.version), entry.costly, entry.fp32_in_version)
     if not callable(method):
         raise InputError(f"A method is a name, a function, or a class of Captum or grad-cam, not {method!r}.")
-    version = settings.source_version(method) if name else None
+    version = source_version(method) if name else None
     name = name or str(getattr(method, "__name__", type(method).__name__))
     if isinstance(method, type) and hasattr(method, "get_cam_image"):
         from xaibook.explainers import cams  # grad-cam takes seconds to import

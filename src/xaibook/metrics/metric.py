@@ -16,6 +16,7 @@ from xaibook.datasets.images import box_mask, tight_box
 from xaibook.errors import InputError, unknown
 from xaibook.explainers.batch import Batch, as_tensor
 from xaibook.explainers.method import Method
+from xaibook.hashing import source_version
 from xaibook.metrics.catalog import METRICS
 from xaibook.models.engine import Engine
 from xaibook.models.model import Model
@@ -146,7 +147,7 @@ def as_metric(metric: MetricLike, given: Mapping[str, Any], name: str | None = N
         raise InputError(f"A metric is a name, a function or one of Quantus's, not {metric!r}.")
     if given and _is_quantus(metric) and not isinstance(metric, type):
         raise InputError("This Quantus metric already has its settings. To give others, pass its class.")
-    version = settings.source_version(metric) if name else None
+    version = source_version(metric) if name else None
     name = name or str(getattr(metric, "__name__", type(metric).__name__))
     return Metric(name, partial(_call_plugin, metric), dict(given), version, _needs_of(metric))
 

@@ -2,8 +2,9 @@
 
 import platform
 import re
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,6 +86,18 @@ def synchronise(device: torch.device) -> None:
     """Wait for queued work, which a clock would otherwise miss."""
     if device.type in ("cuda", "mps"):
         torch.accelerator.synchronize(device)
+
+
+def least_seconds(works: Sequence[Callable[[], object]], device: torch.device, repeats: int) -> list[float]:
+    """Return each work's least time. They take turns, so that a slow spell of the machine falls on all."""
+    times: list[list[float]] = [[] for _ in works]
+    for index, work in repeats * list(enumerate(works)):
+        synchronise(device)
+        started = time.perf_counter()
+        work()
+        synchronise(device)
+        times[index].append(time.perf_counter() - started)
+    return list(map(min, times))
 
 
 @dataclass

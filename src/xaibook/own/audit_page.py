@@ -1,13 +1,12 @@
 """The report of `xaibook audit`: one page that needs no other file, no script and no connection."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.metadata import version
 from typing import Literal
 
 from torch import Tensor
 
 from xaibook.explainers.catalog import CONTROLS
-from xaibook.own.findings import MAX_SIMILARITY, MIN_IMAGES, Findings, MetricScores, is_win, listing
+from xaibook.own.findings import MAX_SIMILARITY, Findings, MetricScores, is_win, listing, position
 from xaibook.report.charts import interval_plot
 from xaibook.report.display import Shown
 from xaibook.report.gallery import gallery
@@ -51,14 +50,9 @@ def sections(
     return {title: _joined(list(shown)) for title, shown in parts.items()}
 
 
-def document(model: str, data: str, parts: Mapping[str, Shown]) -> str:
-    return render("audit_page.html", model=model, data=data, sections=parts, version=version("xaibook"))
-
-
 def _joined(parts: Sequence[Shown]) -> Shown:
-    return Shown(
-        "".join(part.html for part in parts), " ".join(part.caption for part in parts if part.caption)
-    )
+    caption = " ".join(part.caption for part in parts if part.caption)
+    return Shown("".join(part.html for part in parts), caption)
 
 
 def _text(*lines: str, style: Literal["plain", "strong", "bullets", "heading", "key"] = "plain") -> Shown:
@@ -92,11 +86,8 @@ def _score_table(findings: Findings, metric: MetricScores) -> Shown:
     header = ["Map", "Score", "Lead", "Beats the controls"] if metric in findings.judged else ["Map", "Score"]
     rows = []
     for name in dict.fromkeys([*scores.ranking(findings.model), *scores.methods]):
-        verdict = None
-        if (lead := findings.leads.get((metric, name))) and lead.n:
-            verdict = (
-                "yes" if is_win(lead) else "no" if lead.n >= MIN_IMAGES and lead.high < 0 else "not shown"
-            )
+        lead = findings.leads.get((metric, name))
+        verdict = {1: "yes", -1: "no", 0: "not shown"}[position(lead)] if lead and lead.n else None
         rows.append([marked_title(name), scores.mean(findings.model, name), lead, verdict][: len(header)])
     # These settings change the question that a metric asks.
     meaning = "" if metric.settings.keys() & {"order", "part", "region"} else _MEANINGS.get(scores.metric, "")
@@ -169,9 +160,8 @@ def _missing(findings: Findings, skipped: Mapping[str, str]) -> Iterator[Shown]:
     rows = []
     for (status, detail), group in unscored.groupby(["status", "detail"]):
         methods = listing(map(method_title, group["method"].unique()))
-        rows.append(
-            [f"{status.replace('_', ' ').capitalize()}: {detail}", methods, group["sample"].nunique()]
-        )
+        reason = f"{status.replace('_', ' ').capitalize()}: {detail}"
+        rows.append([reason, methods, group["sample"].nunique()])
     if rows:
         caption = "Scores that are missing. In a comparison, a degenerate map scores as noise does."
         yield table(rows, ["Reason", "Maps", "Images"], caption)

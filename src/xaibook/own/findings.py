@@ -29,8 +29,13 @@ def listing(words: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
+def position(estimate: Estimate, line: float = 0) -> int:
+    """Return 1 if the interval lies above `line`, -1 if below, and 0 if across it or from too few images."""
+    return int(estimate.low > line) - int(estimate.high < line) if estimate.n >= MIN_IMAGES else 0
+
+
 def is_win(lead: Estimate) -> bool:
-    return lead.n >= MIN_IMAGES and lead.low > 0
+    return position(lead) > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,12 +90,8 @@ class Findings:
         return sorted(ranks.index, key=lambda name: (-len(self.wins(name)), ranks[name]))
 
     def at_random_weights(self, method: str) -> str:
-        similarity = self.similarity[method]
-        if similarity.n >= MIN_IMAGES and similarity.high < MAX_SIMILARITY:
-            return "changes"
-        return (
-            "stays alike" if similarity.n >= MIN_IMAGES and similarity.low > MAX_SIMILARITY else "cannot tell"
-        )
+        words = {-1: "changes", 1: "stays alike", 0: "cannot tell"}
+        return words[position(self.similarity[method], MAX_SIMILARITY)]
 
     def fill_check(self, metric: MetricScores) -> str:
         """Say whether the ranking of all the maps survives the metric's second fill."""

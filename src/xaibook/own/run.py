@@ -6,13 +6,12 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 
 import pandas as pd
 
-from xaibook import paths
 from xaibook.datasets.catalog import load_dataset
-from xaibook.datasets.folder import BadAnnotation
 from xaibook.datasets.images import box_mask, common_side
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import InputError, describe
@@ -25,10 +24,11 @@ from xaibook.models.model import Model, frozen_eval
 from xaibook.own import audit_page, network
 from xaibook.own.choices import choose_methods, choose_metrics
 from xaibook.own.findings import Findings
-from xaibook.own.scoring import Scored, Scorer
+from xaibook.own.scoring import Scorer, read_sample
 from xaibook.report.comparisons import rate
 from xaibook.report.display import Shown
 from xaibook.report.names import class_name
+from xaibook.report.templating import render
 from xaibook.settings import checked
 
 File = str | os.PathLike[str]
@@ -80,32 +80,26 @@ def audit_report(
     batch_size: int | None = None,
     progress: bool = True,
 ) -> AuditReport:
-    """Find out which methods beat the controls on your model and images, as `xaibook audit` does.
+    """Return an `AuditReport` of which methods beat the controls on your model and images.
 
     Args:
-        model: What `load_model` takes, or "module:function".
+        model: What `load_model` takes, or "module:function", as `xaibook audit` does.
         data: A folder of images, or a sequence of `Sample`.
         out: A folder for scores.csv and report.html. With None, nothing is written.
-        methods: As `audit` takes them. None, or the name "default", stands for those that suit the model.
-        metrics: Likewise. For a metric of your own, higher must be better.
+        methods, metrics: As `audit` takes them. None, or the name "default", stands for those that suit the
+            model. For a metric of your own, higher must be better.
         weights: A safetensors file or state dict for the model.
-        masks: For a folder of images, a folder of PNG masks or a COCO JSON.
-        boxes: Likewise, a folder of VOC XML files, a CSV or a COCO JSON.
+        masks, boxes: With a folder: a COCO JSON, a folder of PNG masks or VOC XML, or a CSV of boxes.
         labels: Likewise, a CSV with the columns file and label.
         targets: "predicted" or "label"; by default, the label if `labels` is given.
         n: Use a fair sample of n images.
         size: The side of the model's input, which is otherwise guessed.
-        mean: The mean that the model's input is normalised by: one value, or one for each channel.
-        std: Likewise, the standard deviation.
-        layer: The name of the layer that a CAM reads.
-        layout: That layer's layout, "NCHW" or "NHWC".
+        mean, std: What the model's input is normalised by: one value each, or one for each channel.
+        layer, layout: The name of the layer that a CAM reads, and its layout, "NCHW" or "NHWC".
         seed: It fixes every random draw.
         device: "auto", "cpu", "cuda" or "mps". A module stays where it is.
         batch_size: The most inputs in one pass. By default it suits the device.
         progress: Whether to print the notes, the expected time and a progress bar.
-
-    Returns:
-        An `AuditReport`, with the long table and the finding.
     """
     batch_size = choose_batch_size(device, batch_size)
     checked("size", size, int | None)
@@ -125,6 +119,7 @@ def audit_report(
             channels, side, _ = ready.shape
             dataset = load_dataset(folder, size=side, channels=channels, classes=ready.classes, **annotations)
             dataset = replace(dataset, options={"size": side})  # paths would only clutter every row
+            annotated = bool(masks or boxes)
             if stored and not size and 2 * stored <= side:
                 ready.notes.append(
                     f"The images are enlarged from {stored} to {side} pixels. If the model was trained on "
@@ -133,8 +128,8 @@ def audit_report(
         else:
             dataset = make_plan(loaded, "random", "ebpg", data).load_data()
             ready = network.ready(loaded, [tuple(_first(dataset).image.shape)])
+            annotated = any(sample.mask is not None or sample.boxes is not None for sample in dataset[:20])
         cam = {key: value for key, value in {"layer": layer, "layout": layout}.items() if value}
-        annotated = bool(masks or boxes) or (not folder and _has_regions(dataset[:20]))
         targets = targets or ("label" if labels else "predicted")
         if folder and targets != "predicted" and not dataset.labels:
             raise InputError(" ".join([*dataset.notes[-1:], "No image has a label. Give --labels."]))
@@ -147,20 +142,21 @@ def audit_report(
             notes = [*ready.notes, *method_notes, *dataset.notes]
             if progress:
                 print(*notes, "Timing the first images.", sep="\n", flush=True)
-            scorer = Scorer(plan, ready.model, batch_size, paths.cache_dir())
-            scored = scorer.score_all(progress=progress)
-            findings = _judged(table := scored.table(), scored)
+            scorer = Scorer(plan, ready.model, batch_size)
+            table = scorer.score_all(progress=progress)
+            findings = _judged(table, scorer.copies)
             examples = [_example(scorer, ready.classes, *example) for example in findings.examples()]
     warned = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, UserWarning)]
-    afterwards = [*dict.fromkeys(warned), *_remarks(scored, ready.classes)]
+    afterwards = [*dict.fromkeys(warned), *_remarks(scorer, ready.classes)]
     if progress and afterwards:
         print(*afterwards, sep="\n")
 
     facts = _facts(plan, ready, scorer.worker.hardware)
-    skipped = scored.unreadable | dict(dataset.skipped)
+    skipped = scorer.unreadable | dict(dataset.skipped)
     sections = audit_page.sections(findings, examples, facts, notes + afterwards, skipped)
     if files:
-        page = audit_page.document(scorer.name, dataset.name, sections)
+        about = {"model": scorer.name, "data": dataset.name, "version": version("xaibook")}
+        page = render("audit_page.html", sections=sections, **about)
         # Existing files are overwritten only after both new ones are written.
         with replacing(files[0]) as scores_draft, replacing(files[1]) as page_draft:
             write_csv(table, scores_draft)
@@ -182,16 +178,10 @@ def _first(dataset: Dataset) -> Sample:
     """Read the first image that can be read."""
     for name in dataset.ids:
         try:
-            return dataset.read(name)
-        except BadAnnotation as error:
-            return error.sample
+            return read_sample(dataset, name)
         except Exception as error:
             reason = describe(error)
     raise InputError(f"No image in {dataset.name} can be read. The last says: {reason}")
-
-
-def _has_regions(samples: Dataset) -> bool:
-    return any(sample.mask is not None or sample.boxes is not None for sample in samples)
 
 
 def _named(plan: Plan, given: ModelLike) -> Plan:
@@ -205,16 +195,16 @@ def _named(plan: Plan, given: ModelLike) -> Plan:
     return replace(plan, models={Path(given).name: model})
 
 
-def _judged(table: pd.DataFrame, scored: Scored) -> Findings:
+def _judged(table: pd.DataFrame, copies: list[str]) -> Findings:
     if not (table["status"] == "ok").any():
         reasons = table.loc[table["metric"] != "", "detail"]
         reason = (table["detail"] if reasons.empty else reasons).mode().iloc[0]
         raise InputError(f"Nothing could be scored, so nothing was written. Most rows say: {reason}")
-    return Findings(table[~table["sample"].isin(scored.copies)] if scored.copies else table)
+    return Findings(table[~table["sample"].isin(copies)] if copies else table)
 
 
 def _example(scorer: Scorer, classes: int, rank: str, name: str, target: int) -> audit_page.Example:
-    sample = scorer.read(name)
+    sample = read_sample(scorer.dataset, name)
     # Only a published model's thousand classes are known to be ImageNet's.
     is_imagenet = classes == 1000 and network.is_published(scorer.model)
     title = class_name(target) if is_imagenet else scorer.dataset.class_titles.get(target)
@@ -225,17 +215,17 @@ def _example(scorer: Scorer, classes: int, rank: str, name: str, target: int) ->
     return heading, sample.image.cpu(), outline, scorer.maps(sample, target)
 
 
-def _remarks(scored: Scored, classes: int) -> Iterator[str]:
-    if scored.unreadable:
-        name, reason = next(iter(scored.unreadable.items()))
-        yield f"Files that could not be read: {len(scored.unreadable):,}. The first is for {name}: {reason}"
-    if scored.copies:
+def _remarks(scorer: Scorer, classes: int) -> Iterator[str]:
+    if scorer.unreadable:
+        name, reason = next(iter(scorer.unreadable.items()))
+        yield f"Files that could not be read: {len(scorer.unreadable):,}. The first is for {name}: {reason}"
+    if scorer.copies:
         yield (
-            f"Exact copies of another image: {len(scored.copies):,}, such as {scored.copies[0]}. They are in "
+            f"Exact copies of another image: {len(scorer.copies):,}, such as {scorer.copies[0]}. They are in "
             "the table, and count once in the report."
         )
-    if scored.hits:
-        accuracy = rate(scored.hits)
+    if scorer.hits:
+        accuracy = rate(scorer.hits)
         remark = f"The model's accuracy on the {accuracy.n:,} labelled images is {accuracy.brief()}."
         if accuracy.low <= 1 / classes:
             remark += " That may be chance: check the size, the normalisation and the classes' order."

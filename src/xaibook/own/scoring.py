@@ -1,10 +1,9 @@
-"""Scoring a reader's images one at a time, so that memory does not grow with their number."""
+"""Score a reader's images one at a time, so that memory does not grow with their number."""
 
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -12,8 +11,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from xaibook import paths
 from xaibook.datasets.folder import BadAnnotation, storable
-from xaibook.datasets.sample import Sample
+from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import describe
 from xaibook.experiments.audit import audit_samples, open_cache
 from xaibook.experiments.plan import Plan
@@ -29,37 +29,33 @@ _LONG_RUN = 1800  # seconds
 _KEPT_IMAGES = 25  # in a longer audit, making the examples' maps again is a small share of the time
 
 
-@dataclass
-class Scored:
-    columns: dict[str, list[Any]] = field(default_factory=lambda: {name: [] for name in COLUMNS})
-    unreadable: dict[str, str] = field(default_factory=dict)  # the reason, by image
-    copies: list[str] = field(default_factory=list)  # images whose very pixels an earlier one has
-    hits: list[bool] = field(default_factory=list)  # for each labelled image, whether the model is right
-
-    def add(self, row: Row) -> None:
-        for name, values in self.columns.items():
-            values.append(sys.intern(row[name]) if type(row[name]) is str else row[name])
-
-    def table(self) -> pd.DataFrame:
-        return pd.DataFrame(self.columns, dtype=object).astype(DTYPES)  # as objects, rows share their strings
+def read_sample(dataset: Dataset, name: str) -> Sample:
+    """Read an image, without its mask or boxes if those cannot be read."""
+    try:
+        return dataset.read(name)
+    except BadAnnotation as error:
+        return error.sample
 
 
 class Scorer:
     """Follows a plan with one frozen model. Draws and cached rows go by an image's pixels, not its name."""
 
-    def __init__(self, plan: Plan, model: Model, batch_size: int, cache: Path | None) -> None:
+    def __init__(self, plan: Plan, model: Model, batch_size: int) -> None:
         (self.name,) = plan.models
         self.model = model
         self.dataset = plan.load_data()
         self.worker = Worker(plan, model, batch_size, on_map=self._keep_map)
-        cache = cache if plan.named else None
-        self.cache = open_cache(cache, model, model.fingerprint(), "by-image") if cache else None
-        self._scored = Scored()
+        folder = paths.cache_dir()
+        self.cache = open_cache(folder, model, model.fingerprint(), "by-image") if plan.named else None
+        self.unreadable: dict[str, str] = {}  # the reason, by image
+        self.copies: list[str] = []  # images whose very pixels an earlier one has
+        self.hits: list[bool] = []  # for each labelled image, whether the model is right
+        self._columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
         self._seen: set[str] = set()
         self._correct: dict[str, bool] = {}
         self._maps: dict[tuple[str, int], dict[str, Tensor]] = {}  # by pixels, target and method
 
-    def score_all(self, *, progress: bool) -> Scored:
+    def score_all(self, *, progress: bool) -> pd.DataFrame:
         images = replace(self.dataset[: self.worker.plan.n], read=self._read_to_score)
         stream = audit_samples(self.worker, self.name, images, cache=self.cache)
         times = []
@@ -68,10 +64,9 @@ class Scorer:
         with tqdm(stream, "Scoring", len(images), unit="image", disable=None if progress else True) as bar:
             for done, (name, rows) in enumerate(bar, 1):
                 if name in self._correct and any(row["status"] == "ok" for row in rows):
-                    self._scored.hits.append(self._correct[name])
-                if rows[0]["content"] or name not in self._scored.unreadable:  # or it has its one row
-                    for row in rows:
-                        self._scored.add(row)
+                    self.hits.append(self._correct[name])
+                if rows[0]["content"] or name not in self.unreadable:  # or it has its one row
+                    self._add(rows)
                 if any(row["source"] == "worker" for row in rows):
                     times.append(time.perf_counter() - started)
                 started = time.perf_counter()
@@ -81,13 +76,7 @@ class Scorer:
                     bar.write(_expected(sum(times) + left, len(images)), file=sys.stdout)
                     sys.stdout.flush()
                     estimated = True
-        return self._scored
-
-    def read(self, name: str) -> Sample:
-        try:
-            return self.dataset.read(name)
-        except BadAnnotation as error:
-            return error.sample
+        return pd.DataFrame(self._columns, dtype=object).astype(DTYPES)  # as objects, rows share strings
 
     def maps(self, sample: Sample, target: int) -> dict[str, Tensor]:
         """Return the scored maps again, but for the controls and for methods that fail on this image."""
@@ -101,6 +90,10 @@ class Scorer:
         }
         return {name: heatmap for name, heatmap in maps.items() if isinstance(heatmap, Tensor)}
 
+    def _add(self, rows: list[Row]) -> None:
+        for name, values in self._columns.items():
+            values += [sys.intern(row[name]) if type(row[name]) is str else row[name] for row in rows]
+
     def _keep_map(self, method: Method, batch: Batch, maps: Tensor) -> None:
         key = batch.ids[0], batch.targets[0]
         if key in self._maps or len(self._maps) < _KEPT_IMAGES:
@@ -111,15 +104,15 @@ class Scorer:
         try:
             sample = self.dataset.read(name)
         except Exception as error:
-            self._scored.unreadable[name] = reason = storable(describe(error))
+            self.unreadable[name] = reason = storable(describe(error))
             row = self.worker.plan.blank_rows(self.name, name, method="", metric="", settings="{}")[0]
-            self._scored.add(row | {"target": None, "value": None, "status": "failed", "detail": reason})
+            self._add([row | {"target": None, "value": None, "status": "failed", "detail": reason}])
             if not isinstance(error, BadAnnotation):
                 raise
             sample = error.sample
         pixels = fingerprint(sample.image)
         if pixels in self._seen:
-            self._scored.copies.append(name)
+            self.copies.append(name)
         elif sample.label is not None:
             with suppress(Exception), torch.no_grad():  # its rows say why the model refuses it
                 logits = self.model(self.model.place(sample.image[None]))

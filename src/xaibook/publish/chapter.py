@@ -24,14 +24,8 @@ from xaibook.report.display import Shown
 from xaibook.report.ledger import ledger_table
 from xaibook.report.statistics import Estimate
 from xaibook.report.tables import Table, table
+from xaibook.store import recording
 from xaibook.store.index import lineage
-from xaibook.store.recording import (
-    Recording,
-    check_replaceable,
-    compute_minutes,
-    paper_recordings,
-    read_intact,
-)
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Shown)
@@ -63,7 +57,7 @@ class Chapter:
         self._unshown: list[str] = []
         self._numbers: dict[str, dict[int, int]] = {"Figure": {}, "Table": {}}
         if chosen.results_dir:
-            check_replaceable(Path(chosen.results_dir))
+            recording.check_replaceable(Path(chosen.results_dir))
         if self.mode != "replay":
             place = chosen.scheduler or hardware(choose_device(chosen.device))
             print(f"Computing {name} at {chosen.profile} on {place}", file=sys.stderr)
@@ -73,8 +67,8 @@ class Chapter:
         """Made on first use, since a live notebook asks only for its parameters."""
         chosen = self._chosen
         if self.mode == "replay":
-            return Replay(read_intact(paths.results_dir() / self._name), self.command())
-        earlier = paper_recordings(self._name) if self.mode == "extend" else None
+            return Replay(recording.read_intact(paths.results_dir() / self._name), self.command())
+        earlier = recording.paper_recordings(self._name) if self.mode == "extend" else None
         return LiveRun(chosen.device, chosen.batch_size, chosen.scheduler, earlier)
 
     @cached_property
@@ -142,7 +136,7 @@ class Chapter:
         shapley: Mapping[str, Any] | None = None,
         **recipe: Any,
     ) -> Trained:
-        """Train a classifier, resuming from the cache. A replay looks it up.
+        """Return a classifier that `audit` takes: trained, resuming from the cache, or in a replay looked up.
 
         Args:
             title: What figures call it. With the seed, it is the classifier's name in the long table.
@@ -154,24 +148,18 @@ class Chapter:
             keep: Save the weights with the results, for figures that need the model.
             shapley: For a ViT, also train what `vit_shapley` needs, by this recipe of `train_shapley`.
             recipe: How to train, as the manual's page on training lists.
-
-        Returns:
-            The classifier, which `audit` takes as a model.
         """
         papers.load()
         training = make_training(title, network, data, seed, recipe, shapley)
         return cast(Trained, self._run.study(training, keep))
 
     def study(self, kind: str | type[Study], *, keep: bool = False, **settings: Any) -> Outcome:
-        """Run an experiment that is no audit, unless the cache has it. A replay looks it up.
+        """Return the tables, facts and weights of an experiment that is no audit: run, cached or replayed.
 
         Args:
             kind: A subclass of `Study`, or a kind that the manual's page on results lists.
             keep: Save its weights with the results, for figures that need the model and for `verify`.
             settings: Its fields.
-
-        Returns:
-            Its tables, facts and weights.
         """
         papers.load()
         return self._run.study(make_study(kind, settings), keep)
@@ -197,7 +185,7 @@ class Chapter:
             carried = f" Of these rows, {count:,} were carried over from {' and '.join(sorted(runs))}."
         if self.mode != "replay":
             return f"The rows were computed by `{self.command()}` ({where}).{carried}"
-        minutes = round(compute_minutes(manifest))
+        minutes = round(recording.compute_minutes(manifest))
         took = f"{minutes} minutes" if minutes > 1 else "about a minute"
         return (
             f"The rows are replayed from `{manifest['command']}` at commit `{_short(manifest['commit'])}`, "
@@ -213,18 +201,14 @@ class Chapter:
         smaller: Mapping[str, str | Sequence[str]] | None = None,
         analogue: Mapping[str, str | Sequence[str]] | None = None,
     ) -> Table:
-        """Set the paper's settings beside this run's, and declare those that differ as `departs` does.
+        """Tabulate the paper's settings and this run's. Those that differ are marked, and go to `departs`.
 
         Args:
-            paper: The paper's value of each setting, in words.
-            ours: This run's value of the same settings.
+            paper, ours: The paper's value of each setting and this run's, in words.
             caption: The table's caption.
             smaller: For each departure to fewer samples or steps, its setting or a list of them. A claim's
                 row quotes this run's words for one setting, and "setting: words" for those of a list.
             analogue: Likewise for another model or task, or a guessed protocol.
-
-        Returns:
-            The table, which marks each setting that departs.
         """
         if unmatched := set(paper) ^ set(ours):
             raise InputError(f"Give the paper's value and ours of each setting: see {sorted(unmatched)}.")
@@ -242,14 +226,11 @@ class Chapter:
         return table(rows, ["Setting", "The paper", "This run", "Departure"], caption)
 
     def numbered(self, shown: S, paper: str = "") -> S:
-        """Number a figure or table, in the order of the calls. The same one keeps its number in a rerun.
+        """Return a copy of a figure or table whose caption starts like "Table 2 (the paper's Table 4)."
 
         Args:
-            shown: A figure or table from `xaibook.report`.
+            shown: One from `xaibook.report`. Numbers follow the calls, and it keeps its own in a rerun.
             paper: Its counterpart in the paper, such as "Table 4", if it has one.
-
-        Returns:
-            A copy whose caption starts with, for example, "Table 2 (the paper's Table 4)."
         """
         numbers = self._numbers[shown.kind]
         label = f"{shown.kind} {numbers.setdefault(hash(shown.html), len(numbers) + 1)}"
@@ -292,14 +273,11 @@ class Chapter:
         self._unshown.append(name)
 
     def verdicts(self, evidence: Mapping[str, Measured] | None = None, *, seeds: int = 0) -> Shown:
-        """Show the rows of the claims judged since the last call. The book's links land on these rows.
+        """Return a table of the claims judged since the last call (none at `quick`), for links to land on.
 
         Args:
             evidence: Further claims to judge first: for each id, what `claim` takes as `found`.
             seeds: How many training seeds the intervals of those count.
-
-        Returns:
-            The table, which has no rows at `quick`.
         """
         for name, measured in (evidence or {}).items():
             self.claim(name, measured, seeds=seeds)
@@ -314,15 +292,12 @@ class Chapter:
         departures: Sequence[str] = (),
         unaltered: Collection[str] = (),
     ) -> pd.DataFrame:
-        """End the run, and save it in `results_dir`.
+        """Save the run in `results_dir`, and return its ledger, which is empty at `quick` or without claims.
 
         Args:
             evidence: For a chapter that judges all its claims here: each id's estimate, or why it has none.
             departures: With `evidence`, each way in which the run is smaller than the paper's.
             unaltered: With `evidence`, the claims that no departure touches.
-
-        Returns:
-            The ledger, which is empty at `quick` and in a chapter that has no claims.
         """
         chosen = self._chosen
         if evidence is not None:
@@ -337,7 +312,8 @@ class Chapter:
             about = {"chapter": self._name, "command": self.command(), "profile": chosen.profile}
             manifest = about | {"parameters": chosen.values} | self._run.manifest()
             tables, files = self._run.contents()
-            Recording(manifest, tables, claims.as_records(ledger), files).write(Path(chosen.results_dir))
+            results = recording.Recording(manifest, tables, claims.as_records(ledger), files)
+            results.write(Path(chosen.results_dir))
         return ledger
 
 

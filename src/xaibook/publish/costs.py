@@ -10,11 +10,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil  # IPython installs it
+import timm
+import torch
+
 from xaibook import paths
-from xaibook.publish.notebooks import Notebook, chapters
+from xaibook.models.devices import choose_device, hardware, least_seconds
+from xaibook.publish.notebooks import Notebook, chapters, find_chapter
 from xaibook.publish.parameters import Parameters
 from xaibook.report.tables import table
 from xaibook.store.recording import compute_minutes, read_manifest
@@ -30,26 +36,15 @@ class Cost(NamedTuple):
     gigabytes: float
 
 
-def pass_seconds(device: str) -> float:
+def pass_seconds(device: torch.device) -> float:
     """Time a gradient pass through a small CNN and a small ViT at random weights: the best of four."""
-    import timm
-    import torch
+    images = torch.rand(4, 3, 224, 224, device=device, requires_grad=True)
 
-    from xaibook.models.devices import choose_device, synchronise
+    def seconds(name: str) -> float:
+        network = timm.create_model(name).eval().requires_grad_(False).to(device)
+        return least_seconds([lambda: torch.autograd.grad(network(images).sum(), images)], device, 4)[0]
 
-    place = choose_device(device)
-    total = 0.0
-    images = torch.rand(4, 3, 224, 224, device=place, requires_grad=True)
-    for name in ("resnet18", "vit_tiny_patch16_224"):
-        network = timm.create_model(name).eval().requires_grad_(False).to(place)
-        times = []
-        for _ in range(4):
-            started = time.perf_counter()
-            torch.autograd.grad(network(images).sum(), images)
-            synchronise(place)
-            times.append(time.perf_counter() - started)
-        total += min(times)
-    return total
+    return seconds("resnet18") + seconds("vit_tiny_patch16_224")
 
 
 def estimate(notebook: Notebook, parameters: Parameters, speed: float) -> Cost | None:
@@ -68,6 +63,34 @@ def estimate(notebook: Notebook, parameters: Parameters, speed: float) -> Cost |
     else:
         seconds += _recorded_seconds(notebook) * stored["per_recorded_second"] * slower * work
     return Cost(seconds, quick["gigabytes"] + needs.held_gigabytes)
+
+
+def dry_run(name: str, given: Mapping[str, Any]) -> tuple[str, bool]:
+    """Describe what a run needs and would cost on this machine, and say whether it could start."""
+    notebook = find_chapter(name)
+    parameters = notebook.resolve_computing(given)
+    device = choose_device(parameters.device)
+    items = list(notebook.needs(parameters).items())
+    lines = [parameters.command(name), f"Device: {hardware(device)}", "Needs:" if items else "Needs nothing."]
+    for item in items:
+        lines += [f"  {item.kind:9}{item.name:44} {item.state}"]
+        if item.fix:
+            lines += [f"           {item.fix}"]
+    if cost := estimate(notebook, parameters, pass_seconds(device)):
+        lines += [f"Time: about {_duration(cost.seconds)}, from an empty cache and without downloads"]
+        lines += [f"Memory: about {cost.gigabytes:.1f} GB"]
+        if parameters.profile == "paper" or parameters.changes or device.type != "cpu":
+            lines += ["Both are scaled from other runs on a CPU, so take them as an order of magnitude."]
+    missing = sum(bool(item.fix) for item in items)
+    lines += [f"It cannot start: {missing} of its needs are not met." if missing else "It can start."]
+    return "\n".join(lines), not missing
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{float(f'{seconds / length:.2g}'):,g} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def costs_html() -> str:
@@ -89,8 +112,6 @@ def _recorded_seconds(notebook: Notebook) -> float:
 
 
 def _measured(chapter: str, profile: str) -> dict[str, float]:
-    import psutil  # IPython installs it
-
     with tempfile.TemporaryDirectory(prefix="xaibook-") as folder:
         command = [sys.executable, "-m", "xaibook", "run", chapter, "--profile", profile, "--device", "cpu"]
         environment = os.environ | {"XAIBOOK_CACHE": str(Path(folder) / "cache")}
@@ -111,9 +132,8 @@ def _measured(chapter: str, profile: str) -> dict[str, float]:
 
 
 def main() -> None:
-    from xaibook.models.devices import choose_device, hardware
-
-    costs: dict[str, Any] = {"hardware": hardware(choose_device("cpu")), "pass_seconds": pass_seconds("cpu")}
+    cpu = torch.device("cpu")
+    costs: dict[str, Any] = {"hardware": hardware(cpu), "pass_seconds": pass_seconds(cpu)}
     costs["quick"] = {name: _measured(name, "quick") for name in chapters()}
     costs["book"] = {name: _measured(name, "book") for name in _ANCHORS}
     spent = {name: costs["book"][name]["seconds"] - costs["quick"][name]["seconds"] for name in _ANCHORS}

@@ -1,5 +1,6 @@
 """What the pages that span the chapters quote: every claim, its verdict, and each chapter's cost."""
 
+from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -27,17 +28,16 @@ def paper_title(paper: str) -> str:
 def gathered_ledger(results: Path) -> pd.DataFrame:
     """Gather the claims in `results`, in the book's order, each with the address of its `evidence`."""
     rows = [
-        row | {"evidence": links[row["id"]]}
-        for name, links in _evidence().items()
+        row | {"evidence": claims.at[row["id"], "evidence"]}
+        for name, claims in _stated_claims()
         for row in read_ledger(results / name)
     ]
     return as_ledger(rows).assign(evidence=[row["evidence"] for row in rows])
 
 
-def _evidence() -> dict[str, dict[str, str]]:
-    """Find, by chapter and claim, the address of its row, or of the `section` that its file names."""
+def _stated_claims() -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yield each chapter's claims by id. `evidence` is the address of a claim's row, or of its `section`."""
     contents = yaml.safe_load((paths.project_dir() / "book" / "_toc.yml").read_bytes())
-    addresses = {}
     for name in (page["file"] for part in contents["parts"] for page in part["chapters"]):
         if not (paths.project_dir() / "data" / "published" / f"{name}_claims.csv").is_file():
             continue
@@ -45,10 +45,8 @@ def _evidence() -> dict[str, dict[str, str]]:
         sections = claims.reindex(columns=["section"])["section"].astype(object).fillna("")
         if absent := set(sections) - {"", *find_chapter(name).headings()}:
             raise InputError(f"{name}_claims.csv names sections that {name}.ipynb lacks: {sorted(absent)}.")
-        addresses[name] = {
-            claim: f"{name}.html#{make_id(section) or anchor(claim)}" for claim, section in sections.items()
-        }
-    return addresses
+        links = [f"{name}.html#{make_id(section) or anchor(claim)}" for claim, section in sections.items()]
+        yield name, claims.assign(evidence=links)
 
 
 def ledger_html(ledger: pd.DataFrame) -> str:
@@ -70,15 +68,14 @@ def substitutions(ledger: pd.DataFrame) -> dict[str, Any]:
     """Collect what Markdown pages can quote, as the manual's page on extending lists it."""
     quoted: dict[str, Any] = {"verdict": {}, "measured": {}, "claim": {}, "tally": {}}
     judged = {(row.paper, row.id): row for row in complete(ledger).itertuples()}
-    for name, links in _evidence().items():
+    for name, claims in _stated_claims():
         paper = paper_of(name)
-        texts = read_published(f"{name}_claims").set_index("id")["claim"]
-        for claim, address in links.items():
+        for claim, text, address in claims[["claim", "evidence"]].itertuples():
             row = judged.get((paper, claim))  # the quick profile has none
             mark = str(badge(row, address) if row else chip("no verdict", "not run", address))
             quoted["verdict"].setdefault(paper, {})[claim] = mark
             quoted["measured"].setdefault(paper, {})[claim] = (row and row.reading) or "(not measured)"
-            quoted["claim"].setdefault(paper, {})[claim] = f"{mark} {escape(texts[claim], quote=False)}."
+            quoted["claim"].setdefault(paper, {})[claim] = f"{mark} {escape(text, quote=False)}."
         rows = ledger[ledger["paper"] == paper]
         counts = tally(rows) if len(rows) else "This run gives no verdicts"
         quoted["tally"][paper] = str(render("tally_link.html", paper=paper, counts=counts))

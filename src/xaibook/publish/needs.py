@@ -5,15 +5,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import filterfalse
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import timm
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
 from xaibook import paths
 from xaibook.datasets.catalog import DATASETS, load_dataset
 from xaibook.errors import DataMissing, WeightsUnavailable, XaibookError
+from xaibook.models import dino, google_vit
+from xaibook.models.loading import check_name, downloading
+from xaibook.papers.fact import bcos_zoo
+from xaibook.papers.fact.measures import is_clip
 from xaibook.publish.parameters import Parameters
 
 NamedData = str | tuple[str, Mapping[str, Any]]
 _EXTRAS = {"clip": "transformers", "cluster": "distributed"}  # any other is named after its module
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class Item(NamedTuple):
@@ -42,23 +51,19 @@ class Needs:
 
     def items(self) -> Iterator[Item]:
         """Yield each need, and whether this machine has it. No host is contacted."""
-        from xaibook.publish.weights import on_hand  # imports torch
-
         yield from {item.name: item for item in map(_data_item, self.data)}.values()
         for name in self._networks():
-            yield Item("weights", name, "on hand" if on_hand(name) else "downloaded on first use")
+            yield Item("weights", name, "on hand" if _on_hand(name) else "downloaded on first use")
         for extra in dict.fromkeys(self.extras):
             fix = "" if find_spec(_EXTRAS.get(extra, extra)) else f'Run: pip install "xaibook[{extra}]"'
             yield Item("extra", extra, "missing" if fix else "installed", fix)
 
     def check(self) -> None:
         """Raise one error that names all that is missing."""
-        from xaibook.publish.weights import check_reachable, on_hand
-
         fixes = [f"{item.name}: {item.fix}" for item in self.items() if item.fix]
-        for name in filterfalse(on_hand, self._networks()):
+        for name in filterfalse(_on_hand, self._networks()):
             try:
-                check_reachable(name)
+                _check_reachable(name)
             except WeightsUnavailable as error:
                 if name in (*self.weights, *self.example_weights):
                     fixes.append(str(error))
@@ -90,3 +95,31 @@ def _data_item(data: NamedData) -> Item:
         return Item("data", title, "missing", fix)
     except XaibookError as error:
         return Item("data", title, "unreadable", str(error))
+
+
+def _on_hand(name: str) -> bool:
+    if name in bcos_zoo.PUBLISHED:
+        return bcos_zoo.weights_file(name).is_file()
+    if (repository := _repository(name)) is None:
+        return True
+    return any(isinstance(try_to_load_from_cache(repository, file), str) for file in _WEIGHT_FILES)
+
+
+def _check_reachable(name: str) -> None:
+    """Raise WeightsUnavailable at once, where the hub's client would first retry for a minute."""
+    if name in bcos_zoo.PUBLISHED:
+        bcos_zoo.fetched(name)
+    elif repository := _repository(name):
+        with downloading(name):
+            get_hf_file_metadata(hf_hub_url(repository, "config.json"), timeout=10)
+
+
+def _repository(name: str) -> str | None:
+    """Find a network on the model hub. None for a checkpoint, or a network that timm keeps elsewhere."""
+    if Path(name).expanduser().exists():
+        return None
+    if name in (google_vit.NAME, dino.NAME) or ("/" in name and is_clip(name)):
+        return name
+    check_name(name)
+    config = timm.get_pretrained_cfg(name.removeprefix("timm/"))
+    return config.hf_hub_id if config else None

@@ -2,22 +2,26 @@
 
 import ast
 import logging
+import os
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nbformat
 from traitlets.config import Config
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError, unknown
-from xaibook.publish.needs import Needs
-from xaibook.publish.pages import has_tag
+from xaibook.files import check_writable
 from xaibook.publish.parameters import HOW_TO_RUN, Parameters, Profiles, resolve
+from xaibook.store.recording import check_replaceable, failed_rows, read_intact
+
+if TYPE_CHECKING:
+    from xaibook.publish.needs import Needs
 
 
 @dataclass(frozen=True)
@@ -44,24 +48,30 @@ class Notebook:
 
     def is_live(self) -> bool:
         """Say whether it computes all that it shows each time it runs, and so has no rows and no claims."""
-        return any(has_tag(cell, "live") for cell in self.read().cells)
+        return bool(self._sources("live"))
 
     def profiles(self) -> Profiles:
         """Read the literal that the cell tagged `profiles` assigns."""
-        statement: Any = ast.parse(self._tagged("profiles")).body[0]
+        statement: Any = ast.parse(self._required("profiles")).body[0]
         return ast.literal_eval(statement.value)
 
     def resolve(self, given: Mapping[str, Any]) -> Parameters:
-        self._tagged("parameters")
+        self._required("parameters")
         return resolve(self.profiles(), {**given, "mode": "compute"} if self.is_live() else given)
 
-    def needs(self, parameters: Parameters) -> Needs:
+    def resolve_computing(self, given: Mapping[str, Any]) -> Parameters:
+        parameters = self.resolve({"mode": "compute", **given})
+        if parameters.mode == "replay":
+            raise InputError("`xaibook run` always computes. To replay recorded rows, use `xaibook build`.")
+        return parameters
+
+    def needs(self, parameters: Parameters) -> "Needs":
         """Run the cell tagged `needs`, which reads nothing but the parameters."""
+        from xaibook.publish.needs import Needs  # imports torch
+
         declared: dict[str, Any] = {}
         names = {"p": SimpleNamespace(**parameters.values), "chapter": SimpleNamespace(needs=declared.update)}
-        for cell in self.read().cells:
-            if has_tag(cell, "needs"):
-                exec(cell.source, names)
+        exec("\n".join(self._sources("needs")), names)
         return Needs(**declared).for_run(parameters)
 
     def execute(self, parameters: Parameters, output: Path, *, show_steps: bool = False) -> None:
@@ -101,13 +111,19 @@ class Notebook:
                 raise XaibookError(f"{failure}: cell {number} exited before the end. Remove its exit call.")
         partial.replace(output)
 
-    def _tagged(self, tag: str) -> str:
-        for cell in self.read().cells:
-            if has_tag(cell, tag):
-                return str(cell.source)
+    def _sources(self, tag: str) -> list[str]:
+        return [cell.source for cell in self.read().cells if has_tag(cell, tag)]
+
+    def _required(self, tag: str) -> str:
+        if sources := self._sources(tag):
+            return sources[0]
         raise InputError(
             f"{self.path.name} has no cell tagged {tag!r}, so its parameters would have no effect."
         )
+
+
+def has_tag(cell: nbformat.NotebookNode, *tags: str) -> bool:
+    return any(tag in cell.metadata.get("tags", []) for tag in tags)
 
 
 def _literal(path: Path) -> str:
@@ -130,3 +146,54 @@ def find_chapter(name: str) -> Notebook:
     if name not in chapters():
         raise unknown("chapter", name, chapters())
     return chapters()[name]
+
+
+def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool) -> tuple[Path, Path | None]:
+    """Compute a chapter into the folder `out`. Returns the executed notebook and any results folder."""
+    notebook = find_chapter(name)
+    if record and notebook.is_live():
+        raise InputError(f"{name} is computed whenever the book is built, so it has nothing to --record.")
+    parameters = notebook.resolve_computing(given)
+    if record and not parameters.as_recorded():
+        raise InputError(
+            "--record stores what the book prints, so it takes the book profile unchanged. Edit the profile "
+            "in the notebook, or leave --record out: the results are saved beside the notebook anyway."
+        )
+    if record and not paths.in_checkout():
+        raise InputError(
+            "--record updates data/results/ in a checkout. Clone the repository and run it there."
+        )
+    output = out / f"{name}-{parameters.profile}.ipynb"
+    check_writable(output)
+    if notebook.is_live():
+        notebook.execute(parameters, output, show_steps=True)
+        return output, None
+    results = Path(parameters.results_dir or output.with_suffix(""))
+    check_replaceable(results)
+    check_writable(results.parent / output.name)
+    notebook.execute(replace(parameters, results_dir=str(results)), output, show_steps=True)
+    if record:
+        _record(results, name)
+    return output, results
+
+
+def _record(results: Path, name: str) -> None:
+    recording = read_intact(results)
+    scores = recording.tables["scores"]
+    broken = [*failed_rows(recording.tables), *scores.loc[scores["status"] == "unavailable", "detail"]]
+    if broken:
+        raise XaibookError(
+            f"Nothing was recorded, because {len(broken)} rows failed or lack weights. The first says: "
+            f"{broken[0]} Fix it and rerun; the other rows are in the cache."
+        )
+    recording.manifest["command"] += " --record"
+    recording.write(paths.results_dir() / name)
+
+
+def run_for_site(profile: str, work: Path, environment: dict[str, str], name: str) -> None:
+    """Run a chapter in one of `xaibook build`'s processes, which import this module and so no torch."""
+    os.environ.update(environment)  # the kernel inherits them
+    notebook = find_chapter(name)
+    parameters = notebook.resolve({"profile": profile, "results_dir": work / "results" / name})
+    print(f"Running {name} ({profile}, {parameters.mode})", file=sys.stderr)
+    notebook.execute(parameters, work / "book" / f"{name}.ipynb")

@@ -3,38 +3,31 @@
 import ast
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
 from xaibook.errors import unknown
 from xaibook.settings import parsed
 
 Profiles = Mapping[str, Mapping[str, Any]]
-
-# Parameters of every chapter. They say how to run it, and only precision changes a result.
-HOW_TO_RUN: dict[str, Any] = {
-    "profile": "book",
-    "mode": None,
-    "device": "auto",
-    "batch_size": None,
-    "precision": "fp32",
-    "scheduler": None,
-    "results_dir": None,
-}
 MODES = ("replay", "compute", "extend")
 
 
 @dataclass(frozen=True)
 class Parameters:
-    profile: str
-    mode: str
-    device: str
-    batch_size: int | None
-    precision: str
-    scheduler: str | None
-    results_dir: str | None
     values: dict[str, Any]  # the experiment's own, from the profile unless changed
     changes: dict[str, Any]
+    # The rest are those of every chapter. They say how to run it, and only precision changes a result.
+    profile: str = "book"
+    mode: str | None = None
+    device: str = "auto"
+    batch_size: int | None = None
+    precision: str = "fp32"
+    scheduler: str | None = None
+    results_dir: str | None = None
+
+    def as_recorded(self) -> bool:
+        return self.profile == "book" and self.precision == "fp32" and not self.changes
 
     def command(self, chapter: str, **more: Any) -> str:
         """Write the command that computes the chapter at these parameters."""
@@ -43,6 +36,9 @@ class Parameters:
         for name, value in (self.changes | more).items():
             words += ["-p", name, as_text(value)]
         return shlex.join(words)
+
+
+HOW_TO_RUN = {field.name: field.default for field in fields(Parameters) if field.default is not MISSING}
 
 
 def resolve(profiles: Profiles, given: Mapping[str, Any]) -> Parameters:
@@ -59,13 +55,12 @@ def resolve(profiles: Profiles, given: Mapping[str, Any]) -> Parameters:
     defaults = {**profiles["book"], **profiles[given["profile"]]}
     values = {name: parsed(name, given.get(name, default), default) for name, default in defaults.items()}
     changes = {name: value for name, value in values.items() if value != defaults[name]}
-    how = {name: given[name] for name in HOW_TO_RUN}
+    how: dict[str, Any] = {name: given[name] for name in HOW_TO_RUN}
     for name, like in {"device": "", "batch_size": 1, "results_dir": ""}.items():
         if how[name] is not None:
             how[name] = parsed(name, how[name], like)
-    as_recorded = how["profile"] == "book" and how["precision"] == "fp32" and not changes
-    how["mode"] = how["mode"] or ("replay" if as_recorded else "compute")
-    return Parameters(**how, values=values, changes=changes)
+    chosen = Parameters(values, changes, **how)
+    return replace(chosen, mode=chosen.mode or ("replay" if chosen.as_recorded() else "compute"))
 
 
 def as_text(value: Any) -> str:

@@ -1,7 +1,6 @@
 """The README's findings, written from the ledger by `python -m xaibook.publish.readme`."""
 
 import re
-from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -9,7 +8,7 @@ from matplotlib.figure import Figure
 from xaibook import paths
 from xaibook.publish.digest import gathered_ledger, paper_title
 from xaibook.publish.notebooks import find_chapter
-from xaibook.report.ledger import complete, outcome_counts
+from xaibook.report.ledger import LedgerRow, complete, outcome_counts
 from xaibook.report.statistics import as_published
 
 FIGURE = ".github/outcomes.png"
@@ -37,7 +36,7 @@ def with_findings(readme: str, ledger: pd.DataFrame) -> str:
     return _SECTION.sub(lambda _: "\n".join([*lines, "", picture, ""]), readme)
 
 
-def _sentence(row: Any) -> str:
+def _sentence(row: LedgerRow) -> str:
     numbers = [row.reading] if row.n else []
     if row.n and pd.notna(row.published) and " of " not in row.reading:
         numbers.append(f"published {as_published(row.published)}")
@@ -81,9 +80,8 @@ def main() -> None:
     ledger = gathered_ledger(paths.results_dir())
     readme = paths.project_dir() / "README.md"
     readme.write_text(with_findings(readme.read_text("utf-8"), ledger), "utf-8")
-    outcome_figure(ledger).savefig(
-        readme.parent / FIGURE, dpi=160, metadata={"Description": description(ledger)}
-    )
+    metadata = {"Description": description(ledger)}
+    outcome_figure(ledger).savefig(readme.parent / FIGURE, dpi=160, metadata=metadata)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,32 @@
-"""`xaibook build`: run every notebook, and build a site from the results and the manual."""
+"""`xaibook build`: run every notebook, make a page of each, and build a site from those and the manual.
+
+Notebooks stay plain, so that they read well in Jupyter. Cell tags ask for what only the book can do:
+`summary` moves a cell's output to the top, and `exercise` and `solution` get their boxes.
+"""
 
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import nbformat
 import yaml
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError
 from xaibook.files import check_writable
 from xaibook.publish.costs import costs_html
 from xaibook.publish.digest import gathered_ledger, ledger_html, substitutions
-from xaibook.publish.notebooks import chapters, find_chapter
-from xaibook.publish.pages import as_page, self_installing, summary_figure
+from xaibook.publish.notebooks import chapters, has_tag, run_for_site
 from xaibook.report.speed import speed_html
 
 # Lists the files of the last build, so that the next one removes those and no others.
@@ -27,6 +34,17 @@ INVENTORY = ".xaibook-files"
 # Their terms let a site show them. Of COCO, a gallery takes only the images that have a credit.
 PUBLISHABLE = ("wm811k", "coco")
 MOST_WORKERS = 4  # each holds a few gigabytes
+_HIDDEN = ("hide-input", "hide-cell")
+BRANCH = "colab"  # where the Pages workflow puts the copies: Colab opens notebooks only from GitHub
+_INSTALL_CELL = """\
+# In Colab, install the book's package. Anywhere else this does nothing.
+import subprocess
+import sys
+from importlib.util import find_spec
+
+if "google.colab" in sys.modules and not find_spec("xaibook"):
+    source = {source!r}
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", source], check=True)"""
 
 
 def build_site(profile: str, out: Path, *, public: bool = False) -> Path:
@@ -82,20 +100,8 @@ def _run_chapters(profile: str, work: Path, data: Path) -> None:
     if workers > 1:
         environment["OMP_NUM_THREADS"] = str(cores // workers)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        runs = [pool.submit(_run_chapter, name, profile, work, environment) for name in chapters()]
-        try:
-            for run in runs:
-                run.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def _run_chapter(name: str, profile: str, work: Path, environment: dict[str, str]) -> None:
-    os.environ.update(environment)  # this is a worker, and its kernel inherits them
-    notebook = find_chapter(name)
-    parameters = notebook.resolve({"profile": profile, "results_dir": work / "results" / name})
-    print(f"Running {name} ({profile}, {parameters.mode})", file=sys.stderr)
-    notebook.execute(parameters, work / "book" / f"{name}.ipynb")
+        # The first failure cancels the chapters that have not started.
+        list(pool.map(partial(run_for_site, profile, work, environment), chapters()))
 
 
 def _copy_sources(work: Path) -> Path:
@@ -130,3 +136,73 @@ def _install(built: Path, out: Path) -> None:
         if path.relative_to(out).as_posix() in former - files:
             path.unlink()
     inventory.write_text("\n".join(sorted(files)), "utf-8")
+
+
+def self_installing(notebook: NotebookNode, repository: dict[str, str]) -> NotebookNode:
+    source = f"git+{repository['url'].rstrip('/')}@{repository['branch']}"
+    notebook.cells.insert(1, new_code_cell(_INSTALL_CELL.format(source=source), id="install"))
+    return notebook
+
+
+def colab_address(name: str, repository: dict[str, str]) -> str:
+    project = repository["url"].removeprefix("https://github.com/").rstrip("/")
+    return f"https://colab.research.google.com/github/{project}/blob/{BRANCH}/{name}.ipynb"
+
+
+def as_page(notebook: NotebookNode, name: str, repository: dict[str, str]) -> NotebookNode:
+    title, *cells = [
+        cell for cell in notebook.cells if not has_tag(cell, "injected-parameters", "notebook-only")
+    ]
+    summary = [cell for cell in cells if has_tag(cell, "summary")]
+    for cell in summary:
+        cell.metadata["tags"] = ["summary", "hide-input"]
+    for output in (output for cell in cells for output in cell.get("outputs", [])):
+        if text := output.get("data", {}).get("text/markdown"):
+            # Sphinx resolves links between notebooks in Markdown cells, but not in outputs.
+            output.data["text/markdown"] = re.sub(r"(\]\([\w/]+)\.(?:ipynb|md)\b", r"\1.html", text)
+    heading, _, opening = title.source.partition("\n")
+    title.source = f"{heading}\n\n{_links(name, repository)}\n{opening}"
+    body = _with_exercises(_folded([cell for cell in cells if not has_tag(cell, "summary")]), name)
+    notebook.cells = [title, *summary, *body]
+    return notebook
+
+
+def summary_figure(notebook: NotebookNode) -> str:
+    """Return the HTML of the figure with which an executed chapter opens."""
+    outputs = [output for cell in notebook.cells if has_tag(cell, "summary") for output in cell.outputs]
+    return "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+
+
+def _links(name: str, repository: dict[str, str]) -> str:
+    colab = colab_address(name, repository)
+    return (
+        "```{container} xb-links\n"
+        f"{{download}}`Download the notebook <../notebooks/{name}.ipynb>` · [Open in Colab]({colab}) · "
+        "[How to run it](manual/running.md)\n```"
+    )
+
+
+def _folded(cells: list[NotebookNode]) -> list[NotebookNode]:
+    """Put hidden code that shows nothing behind the same toggle as the hidden code after it."""
+    result: list[NotebookNode] = []
+    for cell in cells:
+        alike = result and any(has_tag(cell, tag) and has_tag(result[-1], tag) for tag in _HIDDEN)
+        if alike and not result[-1].outputs:
+            cell.source = f"{result.pop().source}\n\n\n{cell.source}"
+        result.append(cell)
+    return result
+
+
+def _with_exercises(cells: list[NotebookNode], name: str) -> list[NotebookNode]:
+    result = []
+    count = 0
+    for cell in cells:
+        if has_tag(cell, "exercise"):
+            count += 1
+            cell.source = f"````{{exercise}}\n:label: {name}-{count}\n\n{cell.source}\n````"
+        if has_tag(cell, "solution"):
+            start = new_markdown_cell(f"```{{solution-start}} {name}-{count}\n:class: dropdown\n```")
+            result += [start, cell, new_markdown_cell("```{solution-end}\n```")]
+        else:
+            result.append(cell)
+    return result

@@ -174,6 +174,10 @@ def word_scores(activations: Tensor, words_given_image: Tensor, top: int = 100) 
     return fits - fits.logsumexp(0) + math.log(len(fits))
 
 
+def is_clip(name: str) -> bool:
+    return "clip" in name.lower()
+
+
 def clip_describer(name: str, words: Sequence[str], device: torch.device) -> Callable[[Tensor], Tensor]:
     """Return a function from images in [0, 1] to q(word | image), the softmax of 10 times CLIP's cosines."""
     try:

@@ -16,7 +16,7 @@ from xaibook.experiments.parts import resumed, split
 from xaibook.experiments.studies import Outcome, Tables
 from xaibook.models.loading import load_model
 from xaibook.papers.fact.dictionary_study import OnBackbone
-from xaibook.papers.fact.measures import clip_describer, word_scores
+from xaibook.papers.fact.measures import clip_describer, is_clip, word_scores
 from xaibook.papers.fact.passes import map_batches, map_in_parts
 from xaibook.papers.fact.traces import Fact
 from xaibook.store.snapshots import PartResult
@@ -80,7 +80,7 @@ class NamingStudy(OnBackbone):
 
     def _describer(self, context: Context) -> tuple[Sequence[str], Callable[[Tensor], Tensor]]:
         words = self.words or [text.split(",")[0] for text in ImageNetInfo().label_descriptions()]
-        if "clip" in self.namer.lower():
+        if is_clip(self.namer):
             return words, clip_describer(self.namer, words, context.device)
         if self.words:
             raise InputError(f"{self.namer} knows only ImageNet's classes. Name a CLIP to use other words.")
