@@ -3,12 +3,17 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 from string import ascii_lowercase
+from unittest.mock import create_autospec
 
 import pytest
 from helpers import ROOT, run
+from typer.testing import CliRunner
 
+import xaibook as xb
 from xaibook import paths
+from xaibook.cli import app
 from xaibook.errors import XaibookError
 from xaibook.experiments.verify import verify
 from xaibook.publish import site
@@ -32,6 +37,16 @@ def test_list():
         "ebpg +localisation, higher is better",
     ):
         assert re.search(line, listed)
+
+
+def test_audits_options_reach_audit_report_under_its_names(monkeypatch):
+    audit_report = create_autospec(xb.audit_report)
+    monkeypatch.setattr("xaibook.own.run.audit_report", audit_report)
+    command = "audit net folder --out out --method lime --method rise --images 3 --mean 0.5,1 --target label"
+    assert CliRunner().invoke(app, command).exit_code == 0
+    given = audit_report.call_args.kwargs
+    assert (given["data"], given["methods"], given["metrics"]) == (Path("folder"), ["lime", "rise"], None)
+    assert (given["n"], given["mean"], given["std"], given["targets"]) == (3, [0.5, 1], None, "label")
 
 
 def test_claims_prints_the_recorded_ledger():

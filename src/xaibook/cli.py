@@ -8,7 +8,7 @@ import warnings
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -67,7 +67,7 @@ def audit(
 ) -> None:
     """Find out which explanation methods beat the controls on your model and your images."""
     # The options have the names of `audit_report`'s arguments. They are checked before its slow import.
-    given = locals() | {"mean": _numbers("--mean", mean), "std": _numbers("--std", std)}
+    given: dict[str, Any] = locals() | {"mean": _numbers("--mean", mean), "std": _numbers("--std", std)}
     from xaibook.own.run import audit_report
 
     report = audit_report(data=given.pop("folder"), **given)

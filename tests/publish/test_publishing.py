@@ -11,6 +11,7 @@ import pytest
 import yaml
 from bs4 import BeautifulSoup
 from helpers import ROOT, small_notebook
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from PIL import Image
 
 import xaibook as xb
@@ -81,6 +82,14 @@ def test_a_public_build_shows_its_notebooks_only_the_data_that_may_be_published(
         with pytest.raises(xb.XaibookError, match="enough"):
             site.build_site("book", tmp_path / "site", public=public)
     assert (seen[0], len(seen[1])) == (["coco", "wm811k"], 6)
+
+
+def test_only_hidden_code_is_folded_into_the_hidden_cell_after_it():
+    hidden = {"tags": ["hide-cell"]}
+    cells = [new_markdown_cell("# Title"), new_markdown_cell("An aside", metadata=hidden)]
+    cells += [new_code_cell(source, metadata=hidden) for source in ("a = 1", "b = 2")]
+    page = site.as_page(new_notebook(cells=cells), "small", REPOSITORY)
+    assert [cell.source for cell in page.cells[1:]] == ["An aside", "a = 1\n\n\nb = 2"]
 
 
 def test_a_readers_files_beside_the_notebooks_do_not_reach_the_site(tmp_path, monkeypatch):
@@ -169,10 +178,10 @@ def test_a_section_that_a_chapter_lacks_is_refused(monkeypatch):
 
 
 def test_pages_can_quote_a_run_that_has_no_verdicts():
-    found = digest.substitutions(digest.gathered_ledger(paths.results_dir()).iloc[:0])
-    assert ">no verdict<" in found["verdict"]["wafer"]["1a"]
-    assert found["measured"]["fact"]["3f"] == "(not measured)"
-    assert yaml.safe_load(yaml.safe_dump(found)) == found  # the build passes them on in _config.yml
+    quoted = digest.substitutions(digest.gathered_ledger(paths.results_dir()).iloc[:0])
+    assert ">no verdict<" in quoted["verdict"]["wafer"]["1a"]
+    assert quoted["measured"]["fact"]["3f"] == "(not measured)"
+    assert yaml.safe_load(yaml.safe_dump(quoted)) == quoted  # the build passes them on in _config.yml
 
 
 def test_each_paper_has_four_solved_exercises_from_a_changed_parameter_to_an_open_question():

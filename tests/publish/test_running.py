@@ -6,12 +6,14 @@ import shutil
 import nbformat
 import pytest
 from helpers import run, small_notebook
+from papermill.translators import PythonTranslator
 
 import xaibook as xb
 from xaibook import paths
 from xaibook.publish import costs, needs, site
 from xaibook.publish.needs import Needs
 from xaibook.publish.notebooks import chapters
+from xaibook.publish.parameters import injected_names
 from xaibook.store.recording import read_ledger
 
 
@@ -105,6 +107,11 @@ def test_a_dry_run_says_what_is_missing_and_writes_nothing(tmp_path):
         "Memory: about",
     ):
         assert words in done.stdout
+
+
+def test_papermills_cell_gives_away_the_names_that_it_assigns():
+    given = {"n_boxd": 3, "words": ["a long word"] * 30, "text": "one\nother = 1"}
+    assert injected_names(["x = 1", PythonTranslator.codify(given)]) == list(given)
 
 
 def test_version():

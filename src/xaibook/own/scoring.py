@@ -22,6 +22,7 @@ from xaibook.explainers.batch import Batch
 from xaibook.explainers.catalog import CONTROLS
 from xaibook.explainers.method import Method
 from xaibook.models.model import Model
+from xaibook.report.display import duration
 from xaibook.seeding import fingerprint
 from xaibook.store.table import COLUMNS, DTYPES, Row
 
@@ -122,8 +123,7 @@ class Scorer:
 
 
 def _expected(seconds: float, count: int) -> str:
-    unit, length = ("hours", 3600) if seconds > 7200 else ("minutes", 60) if seconds > 120 else ("seconds", 1)
-    text = f"Expected time: about {max(2, round(seconds / length))} {unit} for {count:,} images."
+    text = f"Expected time: about {duration(seconds)} for {count:,} images."
     if seconds > _LONG_RUN and count > 200:
         return f"{text} For a first look, --images 200 takes a fair sample."
     return text

@@ -22,6 +22,7 @@ from xaibook import paths
 from xaibook.models.devices import choose_device, hardware, least_seconds
 from xaibook.publish.notebooks import Notebook, chapters, find_chapter
 from xaibook.publish.parameters import Parameters
+from xaibook.report.display import duration
 from xaibook.report.tables import table
 from xaibook.store.recording import compute_minutes, read_manifest
 
@@ -77,20 +78,13 @@ def dry_run(name: str, given: Mapping[str, Any]) -> tuple[str, bool]:
         if item.fix:
             lines += [f"           {item.fix}"]
     if cost := estimate(notebook, parameters, pass_seconds(device)):
-        lines += [f"Time: about {_duration(cost.seconds)}, from an empty cache and without downloads"]
+        lines += [f"Time: about {duration(cost.seconds)}, from an empty cache and without downloads"]
         lines += [f"Memory: about {cost.gigabytes:.1f} GB"]
         if parameters.profile == "paper" or parameters.changes or device.type != "cpu":
             lines += ["Both are scaled from other runs on a CPU, so take them as an order of magnitude."]
     missing = sum(bool(item.fix) for item in items)
     lines += [f"It cannot start: {missing} of its needs are not met." if missing else "It can start."]
     return "\n".join(lines), not missing
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{float(f'{seconds / length:.2g}'):,g} {unit}"
-    return f"{seconds:.0f} seconds"
 
 
 def costs_html() -> str:

@@ -1,6 +1,6 @@
 """A notebook's parameters, checked here because papermill accepts any name and passes "false" as text."""
 
-import ast
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
@@ -69,12 +69,5 @@ def as_text(value: Any) -> str:
 
 def injected_names(cells: Iterable[str]) -> list[str]:
     """List the names that papermill's own cell assigns, given the sources of the cells run so far."""
-    return [
-        target.id
-        for source in cells
-        if source.startswith("# Parameters\n")
-        for statement in ast.parse(source).body
-        if isinstance(statement, ast.Assign)
-        for target in statement.targets
-        if isinstance(target, ast.Name)
-    ]
+    injected = "\n".join(source for source in cells if source.startswith("# Parameters\n"))
+    return re.findall(r"^(\w+) = ", injected, re.MULTILINE)

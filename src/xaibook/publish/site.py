@@ -187,7 +187,7 @@ def _folded(cells: list[NotebookNode]) -> list[NotebookNode]:
     result: list[NotebookNode] = []
     for cell in cells:
         alike = result and any(has_tag(cell, tag) and has_tag(result[-1], tag) for tag in _HIDDEN)
-        if alike and not result[-1].outputs:
+        if alike and cell.cell_type == result[-1].cell_type == "code" and not result[-1].outputs:
             cell.source = f"{result.pop().source}\n\n\n{cell.source}"
         result.append(cell)
     return result

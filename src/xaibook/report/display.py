@@ -38,3 +38,11 @@ class Shown:
 
     def __repr__(self) -> str:
         return self.caption
+
+
+def duration(seconds: float) -> str:
+    """Write a rough time, such as "25 minutes"."""
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{float(f'{seconds / length:.2g}'):,g} {unit}"
+    return f"{max(2, seconds):.0f} seconds"

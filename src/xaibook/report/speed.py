@@ -2,40 +2,32 @@
 
 from typing import Any
 
-import pandas as pd
-
 from xaibook.report.names import backbone_title
-from xaibook.report.tables import table
+from xaibook.report.tables import Table, table
 
 _HEADER = ["Work", "Model", "Photos", "Other side", "xaibook", "Faster", "Target", "In passes", "Largest gap"]
 _PASS_HEADER = ["Model", "Pass", "Threads", "Precision", "As loaded", "xaibook", "Peak", "Share of peak"]
 
-_Table = tuple[list[list[str]], list[str], str]  # rows, header and caption
-
 
 def speed_text(result: dict[str, Any]) -> str:
     """Lay out a benchmark's result, as `xaibook bench --json` prints it, as plain text."""
-    tables = [
-        f"{pd.DataFrame(rows, columns=header).to_string(index=False)}\n{caption}"
-        for rows, header, caption in _tables(result)
-    ]
-    return "\n\n".join([*tables, _scaling(result)])
+    return "\n\n".join([*map(str, _tables(result)), _scaling(result)])
 
 
 def speed_html(result: dict[str, Any]) -> str:
     """Lay out a benchmark's result, as `xaibook bench --json` prints it, as HTML."""
-    return "".join(table(*parts)._repr_html_() for parts in _tables(result)) + f"<p>{_scaling(result)}</p>"
+    return "".join(shown._repr_html_() for shown in _tables(result)) + f"<p>{_scaling(result)}</p>"
 
 
-def _tables(result: dict[str, Any]) -> list[_Table]:
+def _tables(result: dict[str, Any]) -> list[Table]:
     shared = {"model": result["model"], "images": result["images"], "precision": "fp32"}
     works = [shared | work for work in [*result["workloads"], *result.get("more_workloads", [])]]
-    tables = [(list(map(_work_row, works)), _HEADER, _setup(result))]
+    tables = [table(map(_work_row, works), _HEADER, _setup(result))]
     if "passes" in result:
         caption = "Milliseconds an image. The peak is that of a large matrix product, in GFLOP/s."
         if not result["native_bf16"]:
             caption += " This device only emulates bf16, so only a forward pass was timed in it."
-        tables.append((list(map(_pass_row, result["passes"])), _PASS_HEADER, caption))
+        tables.append(table(map(_pass_row, result["passes"]), _PASS_HEADER, caption))
     return tables
 
 
