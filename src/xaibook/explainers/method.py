@@ -12,11 +12,12 @@ from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 from xaibook.errors import InputError, unknown
 from xaibook.explainers.catalog import CONTROLS, METHODS
+from xaibook.hashing import source_version
 from xaibook.models.devices import BatchLimit
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Engine, Model, Precision, frozen_eval, make_engine
 from xaibook.seeding import derive_seed, fingerprint, global_seed
-from xaibook.settings import changed, checked, import_function, source_version
+from xaibook.settings import changed, checked, import_function
 
 T = TypeVar("T")
 TargetsLike = Tensor | Sequence[int] | int | None

@@ -24,12 +24,13 @@ from xaibook.explainers.method import (
     checked_images,
     checked_targets,
 )
+from xaibook.hashing import source_version
 from xaibook.metrics.catalog import CURVED_METRICS, METRICS
 from xaibook.models.devices import BatchLimit
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Engine, Model, Precision, frozen_eval, make_engine
 from xaibook.seeding import derive_seed, fingerprint, global_seed
-from xaibook.settings import changed, checked, declared, import_function, source_version
+from xaibook.settings import changed, checked, declared, import_function
 
 MetricLike = str | type | Callable[..., Tensor | np.ndarray | Sequence[float] | float]
 Masks = Tensor | Sequence[Tensor | None] | None

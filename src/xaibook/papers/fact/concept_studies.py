@@ -21,7 +21,7 @@ from xaibook.models.loading import load_model
 from xaibook.papers.fact.baselines import saliency, sobol
 from xaibook.papers.fact.bcos_study import batches, map_batches, map_in_parts
 from xaibook.papers.fact.dictionary_study import OnBackbone
-from xaibook.papers.fact.measures import clip_describer, deletion_logits, word_scores
+from xaibook.papers.fact.measures import clip_describer, deletion_logits, is_clip, word_scores
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, global_seed
 from xaibook.store.snapshots import PartResult
@@ -168,7 +168,7 @@ class NamingStudy(OnBackbone):
 
     def _describer(self, context: Context) -> tuple[Sequence[str], Callable[[Tensor], Tensor]]:
         words = self.words or [text.split(",")[0] for text in ImageNetInfo().label_descriptions()]
-        if "clip" in self.namer.lower():
+        if is_clip(self.namer):
             return words, clip_describer(self.namer, words, context.device)
         if self.words:
             raise InputError(f"{self.namer} knows only ImageNet's classes. Name a CLIP to use other words.")
