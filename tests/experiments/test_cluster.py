@@ -163,6 +163,6 @@ def test_an_audit_goes_on_when_a_worker_joins_in_time(local, monkeypatch):
 def test_a_scheduler_that_stops_ends_the_audit(local, monkeypatch):
     with (
         dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
-        pytest.raises(xb.XaibookError, match="finished rows are in the cache"),
+        pytest.raises(xb.XaibookError, match="finished work is in the cache"),
     ):
         audit_on(local, monkeypatch, local.close)
