@@ -70,7 +70,9 @@ def test_kill_9(undisturbed, tmp_path):
 def test_a_truncated_file(undisturbed, tmp_path):
     task, expected, cache = undisturbed
     shutil.copytree(cache, tmp_path / "cache")
-    last = max(path for path in (tmp_path / "cache").rglob("*") if path.is_file())
+    files = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    # The newest checkpoint, or a file of rows that has not been merged with others.
+    last = max(files) if task == "train" else min(files, key=lambda path: path.stat().st_size)
     last.write_bytes(last.read_bytes()[:-100])
     assert Program(task, tmp_path).finish() == (expected, 1)
 
