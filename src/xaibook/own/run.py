@@ -26,9 +26,8 @@ from xaibook.own.choices import choose_methods, choose_metrics
 from xaibook.own.findings import Findings
 from xaibook.own.scoring import Scorer, read_sample
 from xaibook.report.comparisons import rate
-from xaibook.report.display import Shown
+from xaibook.report.display import Shown, render
 from xaibook.report.names import class_name
-from xaibook.report.templating import render
 from xaibook.settings import checked
 
 File = str | os.PathLike[str]
