@@ -48,6 +48,7 @@ class Chapter:
     def __init__(self, name: str, profiles: Profiles, namespace: Mapping[str, Any]) -> None:
         # IPython keeps the sources of the cells run so far in `In`: the only trace of a misspelt parameter.
         names = [*HOW_TO_RUN, *profiles["book"], *injected_names(namespace.get("In", []))]
+        papers.load()
         self._name = name
         self._chosen = chosen = resolve(profiles, {key: namespace.get(key) for key in names})
         self.parameters = SimpleNamespace(**chosen.values)
@@ -149,7 +150,6 @@ class Chapter:
             shapley: For a ViT, also train what `vit_shapley` needs, by this recipe of `train_shapley`.
             recipe: How to train, as the manual's page on training lists.
         """
-        papers.load()
         training = make_training(title, network, data, seed, recipe, shapley)
         return cast(Trained, self._run.study(training, keep))
 
@@ -161,7 +161,6 @@ class Chapter:
             keep: Save its weights with the results, for figures that need the model and for `verify`.
             settings: Its fields.
         """
-        papers.load()
         return self._run.study(make_study(kind, settings), keep)
 
     def command(self, **changes: Any) -> str:

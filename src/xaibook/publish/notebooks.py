@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import nbformat
 from traitlets.config import Config
 
-from xaibook import paths
+from xaibook import papers, paths
 from xaibook.errors import InputError, XaibookError, unknown
 from xaibook.files import check_writable
 from xaibook.publish.parameters import HOW_TO_RUN, Parameters, Profiles, resolve
@@ -69,6 +69,7 @@ class Notebook:
         """Run the cell tagged `needs`, which reads nothing but the parameters."""
         from xaibook.publish.needs import Needs  # imports torch
 
+        papers.load()  # a paper may register the data set that it needs
         declared: dict[str, Any] = {}
         names = {"p": SimpleNamespace(**parameters.values), "chapter": SimpleNamespace(needs=declared.update)}
         exec("\n".join(self._sources("needs")), names)
