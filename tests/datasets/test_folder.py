@@ -267,7 +267,8 @@ def test_one_name_in_two_class_folders_needs_its_folder(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "classes", "expected"),
     [
-        (["10", "2"], 2, [0, 1]),  # as ImageFolder numbered them in training
+        (["1", "2"], 2, [0, 1]),  # as ImageFolder numbered them in training
+        (["10", "2"], 2, [None, None]),
         (["10", "2"], 11, [10, 2]),
         (["Tench", "n01443537"], 1000, [0, 1]),
         (["bad", "good"], 3, [None, None]),
@@ -278,7 +279,7 @@ def test_class_folders_become_the_models_numbers_or_none(tmp_path, folders, clas
         save(tmp_path / "in" / folder / "a.png", PIXELS)
     data = load(tmp_path / "in", classes=classes)
     assert [data.read(f"{folder}/a.png").label for folder in folders] == expected
-    assert bool(data.notes) == (None in expected)
+    assert ("--class-names" in data.notes[-1]) == (None in expected)
 
 
 def vast_png(path):

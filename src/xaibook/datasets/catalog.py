@@ -193,7 +193,8 @@ def load_dataset(
         options: `size`, the side of the square that images are squashed to (224); Imagenette's `split`
             ("val" or "train"); ImageNet-S's `variant` ("919", "300" or "50"); and for the others,
             those on the manual's page of data sets. A folder also takes `masks`, `boxes` and `labels` as
-            `xaibook audit` does, `channels` (3 or 1), and the model's number of `classes`.
+            `xaibook audit` does, `size` as (height, width), `channels` (3, 1 or 4), the model's number of
+            `classes`, and its `class_names` in order: a list, a file of them, or "imagenet".
     """
     from xaibook.datasets.sample import Dataset  # imports torch
 

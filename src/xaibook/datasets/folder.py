@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -15,17 +15,22 @@ from torch import Tensor
 from xaibook.datasets.annotations import Annotation
 from xaibook.datasets.images import (
     IMAGE_SUFFIXES,
+    Size,
     box_tensor,
     find_files,
     image_tensor,
     mask_tensor,
     open_image,
+    width_height,
 )
-from xaibook.datasets.matching import ImageNames, class_numbers, find_boxes, find_masks, read_labels
+from xaibook.datasets.labels import model_classes, number_labels, titles
+from xaibook.datasets.matching import ImageNames, find_boxes, find_masks, read_labels
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.errors import InputError
+from xaibook.settings import checked
 
 T = TypeVar("T")
+MAX_SIDE = 8192  # of a model's input: one such image takes 800 MB
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 # EXIF's quarter turns: after x and y are swapped, which of them run backwards.
 _BACKWARDS = {5: (), 6: ("x",), 7: ("x", "y"), 8: ("y",)}
@@ -42,15 +47,18 @@ class BadAnnotation(InputError):
 def load(
     root: Path,
     *,
-    size: int = 224,
+    size: Size = 224,
     channels: int = 3,
     masks: str | None = None,
     boxes: str | None = None,
     labels: str | None = None,
     classes: int | None = None,
+    class_names: Sequence[str] | str | None = None,
 ) -> Dataset:
-    if channels not in (1, 3):
-        raise InputError(f"Image files give 1 channel or 3, not {channels}. Pass a list of Sample instead.")
+    size = _checked_size(size)
+    if channels not in (1, 3, 4):
+        raise InputError(f"Image files give 1, 3 or 4 channels, not {channels}. Pass a list of Sample.")
+    known = model_classes(class_names, classes)
     given = {"masks": masks, "boxes": boxes, "labels": labels}
     sources = {kind: Path(path).expanduser() for kind, path in given.items() if path is not None}
     excluded = {path.resolve() for path in sources.values()} - {root.resolve()}
@@ -64,21 +72,23 @@ def load(
     ]
     if labels is None:
         class_of = {name: name.partition("/")[0] for name in files if "/" in name}
-        class_names = set(class_of.values())
+        written = set(class_of.values())
     else:
         listed = read_labels(sources["labels"])
         class_of = _matched(listed, names, "labels", sources["labels"], notes)
-        class_names = set(listed.values())
-    numbers = class_numbers(class_names, classes, folders=labels is None)
-    if numbers is None:
-        problem = (
-            f"The {len(class_names)} class names, such as {max(class_names)!r}, cannot be matched to the "
-            f"model's {classes} classes. List each image's class number, from 0, in a CSV of labels."
-        )
+        written = set(listed.values())
+    try:
+        numbers, note = number_labels(written, classes, known, folders=labels is None)
+    except InputError as error:
         if labels is not None:
-            raise InputError(problem)
-        notes.append(problem)
-    numbered = {name: numbers[title] for name, title in class_of.items()} if numbers else {}
+            raise
+        numbers = {}  # an audit of the predicted classes needs no label
+        note = f"{error} Until then, no image has a label."
+    numbered = {name: numbers[label] for name, label in class_of.items() if label in numbers}
+    if labels is not None and (blank := class_of.keys() - numbered.keys()):
+        example = f"{min(blank)!r}, marked {class_of[min(blank)]!r}"
+        notes.append(f"The labels give no class to {len(blank):,} of the images, such as {example}.")
+    notes += filter(None, [note])
 
     def read(name: str) -> Sample:
         image = open_image(files[name], upright=True)
@@ -96,9 +106,21 @@ def load(
 
     with_boxes = sources.get("boxes", root.parent).resolve() == root.resolve()
     skipped = dict(_skipped(root, root, set(files.values()), excluded, with_boxes))
-    titles = {number: title for title, number in (numbers or {}).items() if not title.isdigit()}
     dataset = Dataset(storable(root.resolve().name), shuffled(files), read, labels=numbered)
-    return replace(dataset, class_titles=titles, skipped=skipped, notes=tuple(notes))
+    return replace(dataset, class_titles=titles(numbers, known), skipped=skipped, notes=tuple(notes))
+
+
+def _checked_size(size: object) -> tuple[int, int]:
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise InputError(f"size must be a side, or a height and a width, not {size!r}.")
+    height, width = (checked("size", side, int) for side in sides)
+    if height * width > MAX_SIDE**2:
+        raise InputError(
+            f"A size of {width:,} x {height:,} pixels is past the limit of {MAX_SIDE:,} x {MAX_SIDE:,}. "
+            "Give --size the side of the model's input."
+        )
+    return height, width
 
 
 def storable(name: str) -> str:
@@ -177,7 +199,7 @@ def _warn_if_dark(image: Image.Image) -> None:
 
 
 def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample:
-    size = sample.image.shape[-1]
+    size = (sample.image.shape[1], sample.image.shape[2])
     drawn_at = region.drawn_at or image.size
     backwards = _rotation(region.file, drawn_at, image)
 
@@ -190,7 +212,7 @@ def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample
         sample = replace(sample, mask=upright(region.mask), ignore=upright(region.ignore))
     if not region.boxes:
         return sample
-    boxes = box_tensor(region.boxes, drawn_at, size)
+    boxes = box_tensor(region.boxes, drawn_at, size if backwards is None else size[::-1])
     if not (boxes[:, 2:] > boxes[:, :2]).all(1).any():
         raise InputError(
             f"No box in {region.file} lies on this image of {drawn_at[0]} x {drawn_at[1]} pixels. "
@@ -199,7 +221,7 @@ def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample
     if backwards is not None:
         corners = boxes.view(-1, 2, 2).flip(2)
         mirrored = torch.tensor([axis in backwards for axis in "xy"])
-        boxes = torch.where(mirrored, size - corners.flip(1), corners).flatten(1)
+        boxes = torch.where(mirrored, torch.tensor(width_height(size)) - corners.flip(1), corners).flatten(1)
     return replace(sample, boxes=boxes)
 
 

@@ -1,4 +1,4 @@
-"""Images, masks and boxes as tensors. All are squashed to a square, so no annotation is cropped away."""
+"""Images, masks and boxes as tensors. All are squashed, so no annotation is cropped away."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 from xaibook.errors import InputError, describe
 
 Boxes = Sequence[Sequence[float]]  # each as left, top, right, bottom, in pixel edges
+Size = int | tuple[int, int]  # a square's side, or (height, width)
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 250_000_000  # above a phone's 200 megapixels
 # Pillow goes by a file's content, and for some formats would start another program.
@@ -104,8 +105,16 @@ def no_pillow_limit() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = limit
 
 
-def image_tensor(image: Image.Image, size: int, channels: int = 3) -> Tensor:
-    """Resize to (channels, size, size) in [0, 1]. Alpha is dropped, as it is by the usual training code."""
+def width_height(size: Size) -> tuple[int, int]:
+    return (size[1], size[0]) if isinstance(size, tuple) else (size, size)
+
+
+def image_tensor(image: Image.Image, size: Size, channels: int = 3) -> Tensor:
+    """Resize to (channels, height, width) in [0, 1]. Alpha is dropped, as the usual training code does."""
+    if channels == 4:
+        if image.mode != "RGBA":
+            raise InputError("The model takes 4 channels, and the image has fewer. Give RGBA images.")
+        return torch.cat([image_tensor(band, size, 1) for band in image.split()])
     if image.mode.startswith("I;16"):
         # Pillow's own conversion clips 16-bit values at 255.
         image = Image.fromarray((np.arange(2**16) / 257).round().astype(np.uint8)[np.asarray(image)])
@@ -115,20 +124,21 @@ def image_tensor(image: Image.Image, size: int, channels: int = 3) -> Tensor:
         image = image.convert("RGBA")  # Pillow warns if a palette's transparency is dropped in one step
     mode = "L" if channels == 1 else "RGB"
     image = image if image.mode == mode else image.convert(mode)
-    pixels = np.atleast_3d(np.array(image.resize((size, size), Image.Resampling.BILINEAR)))
+    pixels = np.atleast_3d(np.array(image.resize(width_height(size), Image.Resampling.BILINEAR)))
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous().float() / 255
 
 
-def mask_tensor(mask: np.ndarray, size: int) -> Tensor:
+def mask_tensor(mask: np.ndarray, size: Size) -> Tensor:
     image = Image.fromarray(np.ascontiguousarray(mask, np.uint8))
-    return torch.from_numpy(np.array(image.resize((size, size), Image.Resampling.NEAREST))).bool()
+    return torch.from_numpy(np.array(image.resize(width_height(size), Image.Resampling.NEAREST))).bool()
 
 
-def box_tensor(boxes: Boxes, drawn_at: tuple[int, int], size: int) -> Tensor:
+def box_tensor(boxes: Boxes, drawn_at: tuple[int, int], size: Size) -> Tensor:
     """Move boxes that were drawn on an image of (width, height) to that image squashed to `size`."""
-    width, height = drawn_at
-    scale = torch.tensor([size / width, size / height] * 2)
-    return (torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4) * scale).clamp(0, size)
+    sides = width_height(size)
+    scale = torch.tensor([side / drawn for side, drawn in zip(sides, drawn_at, strict=True)] * 2)
+    scaled = torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4) * scale
+    return scaled.clamp(min=0).minimum(torch.tensor(sides * 2))
 
 
 def box_mask(boxes: Tensor, height: int, width: int) -> Tensor:
