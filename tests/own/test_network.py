@@ -8,13 +8,14 @@ import pytest
 import timm
 import torch
 from helpers import random_images, small_cnn
+from PIL import Image
 from pytorch_grad_cam import GradCAM
 from safetensors.torch import save_file
 from torch import nn
 
 import xaibook as xb
+from xaibook.experiments.preparing import prepare
 from xaibook.models.anatomy import find_target_layer
-from xaibook.own import network
 
 
 class Returning(nn.Module):
@@ -29,7 +30,7 @@ class Returning(nn.Module):
 
 
 def made_ready(module):
-    return network.ready(xb.load_model(module.eval()), [(3, 16, 16)])
+    return prepare(module.eval(), [xb.Sample("a", random_images()[0])])
 
 
 def saliency(model, target):
@@ -111,8 +112,9 @@ def test_a_checkpoint_gives_the_network_that_was_saved(tmp_path, file, name, opt
     (save_file if file.endswith("tensors") else torch.save)(
         WRAPPERS[file](saved.state_dict()), tmp_path / file
     )
-    model = network.load(name, tmp_path / file, [0], [1], "cpu")
-    ready, images = network.ready(model, network.likely_shapes(model, None, None)), torch.rand(2, *shape)
+    Image.new("RGB", (20, 30)).save(tmp_path / "a.png")
+    ready = prepare(name, tmp_path, weights=tmp_path / file, mean=[0], std=[1], device="cpu")
+    images = torch.rand(2, *shape)
     assert (ready.shape, ready.classes) == (shape, options["num_classes"])
     torch.testing.assert_close(ready.model(images), saved(images))
 
@@ -122,11 +124,11 @@ def test_a_function_builds_the_model_and_takes_weights(tmp_path, monkeypatch):
     torch.save({"model": small_cnn(seed=4).state_dict()}, tmp_path / "w.pt")
     monkeypatch.chdir(tmp_path)
     for source in ("a_readers_net", tmp_path / "a_readers_net.py"):
-        model = network.load(f"{source}:small_cnn", "w.pt", None, None, "cpu")
+        model = xb.load_model(f"{source}:small_cnn", weights="w.pt")
         torch.testing.assert_close(model(random_images()), small_cnn(seed=4)(random_images()))
     for given, message in {"a_readers_net:number": "return an nn.Module", "nowhere:f": "nowhere"}.items():
         with pytest.raises(xb.XaibookError, match=message):
-            network.load(given, None, None, None, "cpu")
+            xb.load_model(given)
 
 
 class Unknown(nn.Module):
@@ -150,9 +152,9 @@ def test_a_second_file_of_one_name_is_not_answered_with_the_firsts_model(tmp_pat
     for folder in "ab":
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "namesake.py").write_text("from torch.nn import Identity as build")
-    assert isinstance(network._built(str(tmp_path / "a/namesake.py"), "build"), nn.Identity)
+    assert isinstance(xb.load_model(f"{tmp_path}/a/namesake.py:build").network, nn.Identity)
     with pytest.raises(xb.XaibookError, match="already called namesake"):
-        network._built(str(tmp_path / "b/namesake.py"), "build")
+        xb.load_model(f"{tmp_path}/b/namesake.py:build")
 
 
 def test_an_unknown_network_gets_the_last_features_that_its_answer_depends_on():

@@ -15,6 +15,7 @@ from xaibook import paths
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import InputError, WeightsUnavailable
 from xaibook.experiments.plan import Data, Methods, Metrics, Models, Plan, Targets, make_plan
+from xaibook.experiments.preparing import for_dataset, prepare
 from xaibook.experiments.training import Trained
 from xaibook.experiments.worker import Worker, unscored
 from xaibook.hashing import network_version
@@ -60,6 +61,7 @@ def audit(
             and a pair (name, function) names a function, which lets its rows be cached.
         metrics: Likewise, for `score`.
         data: A data set's name, a pair (name, options), a folder, a `Dataset`, or a sequence of `Sample`.
+            A folder is read at each model's size and with its classes, as `audit_report` reads it.
         n: Use the first n samples; by default, all.
         ids: Use the samples with these ids.
         targets: The class to explain: "predicted"; the sample's "label"; or "present", the strongest class
@@ -97,23 +99,41 @@ def compute(
 ) -> list[Row]:
     """Return a plan's rows in order: from the folder `cache`, from `earlier` recordings, or afresh."""
     batch_size = choose_batch_size(device, batch_size)
-    dataset = plan.load_data()
-    if absent := set(plan.ids or []).difference(dataset.ids):
-        raise InputError(f"{dataset.name} has no sample {min(absent)!r}. Take ids from its `ids`.")
-    dataset = dataset[: plan.n] if plan.ids is None else dataset.only(plan.ids)
-    ids = dict.fromkeys(dataset.ids)
+    dataset = None if plan.folder else _chosen(plan, plan.load_data())
     rows = []
     with _connect(scheduler, device, batch_size) as cluster:
         place = "cpu" if cluster else device
         for name, source in plan.models.items():
             try:
                 source = source.model().to(choose_device(place)) if isinstance(source, Trained) else source
-                model = load_model(source, device=place)
+                model = load_model(
+                    source, device=place, size=plan.folder[1].get("size") if plan.folder else None
+                )
             except WeightsUnavailable as error:
                 warnings.warn(f"{error} Its rows are marked unavailable.", stacklevel=3)
-                blanks = [row for sample in ids for row in plan.blank_rows(name, sample)]
+                blanks = _blank_rows(
+                    plan, name, _chosen(plan, plan.load_data()) if dataset is None else dataset
+                )
                 rows += [row | {"status": "unavailable"} for row in unscored(blanks, error)]
                 continue
+            if plan.folder:
+                model, dataset, notes, *_ = prepare(model, plan.folder[0], **plan.folder[1])
+                dataset = _chosen(plan, dataset)
+                for note in notes:
+                    warnings.warn(note, stacklevel=3)
+            else:
+                assert dataset is not None
+                try:
+                    model = for_dataset(model, dataset)
+                except InputError as error:
+                    rows += unscored(_blank_rows(plan, name, dataset), error)
+                    continue
+                if plan.targets != "predicted":
+                    _check_numbering(model, dataset)
+            ids = dict.fromkeys(dataset.ids)
+            source = (
+                model if model.read_logits or plan.folder else source
+            )  # a cluster's workers read it the same way
             # Hashing takes as long as a few passes, and nothing would read a bare module's hash.
             weights = model.fingerprint() if name in plan.named or cluster else ""
             row_cache = open_cache(cache, model, weights) if cache and name in plan.named else None
@@ -124,6 +144,28 @@ def compute(
                 by_sample = dict(tqdm(stream, label, len(ids), unit="image", disable=not progress))
             rows += [row for sample in ids for row in by_sample[sample]]
     return rows
+
+
+def _chosen(plan: Plan, dataset: Dataset) -> Dataset:
+    if absent := set(plan.ids or []).difference(dataset.ids):
+        raise InputError(f"{dataset.name} has no sample {min(absent)!r}. Take ids from its `ids`.")
+    return dataset[: plan.n] if plan.ids is None else dataset.only(plan.ids)
+
+
+def _blank_rows(plan: Plan, model: str, dataset: Dataset) -> list[Row]:
+    return [row for sample in dict.fromkeys(dataset.ids) for row in plan.blank_rows(model, sample)]
+
+
+def _check_numbering(model: Model, dataset: Dataset) -> None:
+    """Warn if a folder's classes were numbered without this model, which has names for its own."""
+    titles = tuple(title for _, title in sorted(dataset.class_titles.items()))
+    is_matched = bool({"classes", "class_names"} & dataset.options.keys())
+    if titles and not is_matched and model.class_names not in (None, titles):
+        warnings.warn(
+            f"The classes of {dataset.name} were numbered without {model.name}, and may not be its own. "
+            "Pass the folder itself as the data, to have them matched.",
+            stacklevel=4,
+        )
 
 
 def open_cache(folder: Path, model: Model, weights: str, suffix: str = "") -> RowCache | None:

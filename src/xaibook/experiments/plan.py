@@ -4,11 +4,13 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from torch import nn
 
 from xaibook import settings
+from xaibook.datasets import folder
 from xaibook.datasets.catalog import DATASETS, load_dataset
 from xaibook.datasets.sample import Dataset, Sample
 from xaibook.errors import InputError
@@ -28,7 +30,7 @@ _Step = str | _Function | tuple[str | _Function, _Options] | tuple[str, _Functio
 Models = _Model | Sequence[_Model] | Mapping[str, ModelLike]
 Methods = _Step | Sequence[_Step] | Mapping[str, _Function | _Options]
 Metrics = Methods  # given in the same forms
-Data = str | os.PathLike[str] | tuple[str, _Options] | Dataset | Sequence[Sample]
+Data = str | os.PathLike[str] | tuple[str | os.PathLike[str], _Options] | Dataset | Sequence[Sample]
 Targets = Literal["predicted", "label", "present"]
 Step = TypeVar("Step", Method, Metric)
 
@@ -42,15 +44,19 @@ class Plan:
     cells: list[Row]  # a blank row for each method and metric, whose `cell` is their two indices
     dataset: str
     options: _Options
-    data: Dataset | None  # None for a data set of the catalogue, which is loaded when it is needed
+    data: (
+        Dataset | None
+    )  # None for a data set of the catalogue or a folder, which is loaded when it is needed
     n: int | None
     ids: list[str] | None
     targets: Targets
     seed: int
     precision: Precision
+    folder: tuple[Path, _Options] | None = None  # with the options as given; each model reads it its own way
 
     def load_data(self) -> Dataset:
-        return load_dataset(self.dataset, **self.options) if self.data is None else self.data
+        source, options = self.folder or (self.dataset, self.options)
+        return load_dataset(source, **options) if self.data is None else self.data
 
     def blank_rows(self, model: str, sample: str, **known: str) -> list[Row]:
         columns = {"dataset": self.dataset, "model": model, "seed": self.seed, "sample": sample}
@@ -74,9 +80,9 @@ def make_plan(
     settings.checked("targets", targets, Targets)
     if n is not None:
         n = settings.checked("n", n, int)
-    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
-        raise InputError(f"seed must be a whole number, not {seed!r}.")
-    name, options, dataset = _data(data)
+    if isinstance(seed, bool) or not hasattr(seed, "__index__") or not -(2**63) <= seed < 2**63:
+        raise InputError(f"seed must be a whole number that fits in 64 bits, not {seed!r}.")
+    name, options, dataset, files = _data(data)
     scorers = _steps(metrics, as_metric, "metric", METRICS)
     explainers = [method.versioned_for(precision) for method in _steps(methods, as_method, "method", METHODS)]
     cells = [
@@ -107,6 +113,7 @@ def make_plan(
         targets,
         int(seed),
         precision,
+        files,
     )
 
 
@@ -169,19 +176,25 @@ def _steps(given: Methods, make: Callable[..., Step], kind: str, ours: Collectio
     return steps
 
 
-def _data(data: Any) -> tuple[str, _Options, Dataset | None]:
-    name, options = data if _is_pair(data) and isinstance(data[1], Mapping) else (data, {})
+def _data(data: Any) -> tuple[str, _Options, Dataset | None, tuple[Path, _Options] | None]:
+    has_options = isinstance(data, tuple) and len(data) == 2 and isinstance(data[1], Mapping)
+    name, options = data if has_options else (data, {})
     if isinstance(name, str) and name in DATASETS:
-        return name, settings.changed(name, DATASETS[name].function(), options), None
-    if isinstance(name, str | os.PathLike):
-        dataset = load_dataset(name, **options)
-    elif isinstance(data, Dataset):
-        dataset = data
-    elif isinstance(data, Sequence) and data and all(isinstance(item, Sample) for item in data):
-        samples = {str(sample.id): sample for sample in data}
-        if len(samples) < len(data):
-            raise InputError("Two samples have the same id, so their rows would mix. Make ids unique.")
-        dataset = Dataset("samples", list(samples), samples.__getitem__)
-    else:
+        return name, settings.changed(name, DATASETS[name].function(), options), None, None
+    if isinstance(name, str | os.PathLike) and (root := Path(name).expanduser()).is_dir():
+        options = {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in options.items()}
+        changed = settings.changed(str(name), folder.load, options)
+        return folder.storable(root.resolve().name), changed, None, (root, options)
+    dataset = load_dataset(name, **options) if isinstance(name, str | os.PathLike) else as_dataset(data)
+    return dataset.name, dataset.options, dataset, None
+
+
+def as_dataset(data: object) -> Dataset:
+    if isinstance(data, Dataset):
+        return data
+    if not (isinstance(data, Sequence) and data and all(isinstance(item, Sample) for item in data)):
         raise InputError("data must be a data set or its name, a folder, or a non-empty sequence of Sample.")
-    return dataset.name, dataset.options, dataset
+    samples = {str(sample.id): sample for sample in data}
+    if len(samples) < len(data):
+        raise InputError("Two samples have the same id, so their rows would mix. Make ids unique.")
+    return Dataset("samples", list(samples), samples.__getitem__)

@@ -16,6 +16,7 @@ from xaibook.hashing import source_version
 from xaibook.models.devices import BatchLimit
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Engine, Model, Precision, frozen_eval, make_engine
+from xaibook.models.outputs import for_images
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 from xaibook.settings import changed, checked, import_function
 
@@ -237,6 +238,7 @@ def explain(
     images = checked_images(images, classifier)
     candidates = checked_targets(targets, len(images))
     ids = checked_ids(ids, images)
+    classifier = classifier if is_control else for_images(classifier, images)
     maps: list[Tensor] = []
 
     def next_batch() -> Tensor:
@@ -273,12 +275,13 @@ def checked_images(images: Tensor, model: Model) -> Tensor:
         )
     if not images.is_floating_point():
         raise InputError(f"images must be floats in [0, 1], not {images.dtype}. Divide them by 255.")
-    if model.name is not None and len(model.mean) not in (1, images.shape[1]):
+    name = model.name or "The model"
+    if len(model.mean) not in (1, images.shape[1]):
         raise InputError(
-            f"{model.name} takes {len(model.mean)} channels, first: (N, C, H, W), not {tuple(images.shape)}."
+            f"{name} takes {len(model.mean)} channels, first: (N, C, H, W), not {tuple(images.shape)}."
         )
-    if model.name is not None and ((images < -0.01) | (images > 1.01)).any():
-        raise InputError(f"images must lie in [0, 1]. Do not normalise them: {model.name} does that itself.")
+    if (model.name is not None or model.mean.any()) and ((images < -0.01) | (images > 1.01)).any():
+        raise InputError(f"images must lie in [0, 1]. Do not normalise them: {name} does that itself.")
     return images
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from xaibook.errors import InputError
+from xaibook.errors import InputError, NotApplicable
 from xaibook.explainers.method import Batch
 from xaibook.metrics.balance import pnr
 from xaibook.metrics.metric import Case
@@ -52,7 +52,7 @@ def under_attack(
         return pnr(replace(case, map=case.method(after)[0].double()))
     if read == "size":
         return 255 * (after.images - sample.images).square().mean().sqrt().item()
-    confidence, predicted = after.logits[0].cpu().double().softmax(0).max(0)
+    confidence, predicted = sample.model.probabilities(after.logits[0].cpu().double()).max(0)
     return confidence.item() if read == "confidence" else float(predicted != sample.targets[0])
 
 
@@ -60,6 +60,10 @@ def attacked(sample: Batch, attack: Attack, steps: int | None = None) -> Tensor:
     """Attack the batch's images, each on its own and under its own seed."""
     if attack == "none":
         return sample.images
+    if sample.model.multilabel:
+        raise NotApplicable(
+            "An attack moves a model to another class, and this one's labels are independent."
+        )
     if sample.images.min() < 0 or sample.images.max() > 1:
         raise InputError("An attack needs images in [0, 1]. Put the normalisation inside the model.")
     import foolbox  # takes seconds

@@ -29,6 +29,7 @@ from xaibook.metrics.catalog import CURVED_METRICS, METRICS
 from xaibook.models.devices import BatchLimit
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Engine, Model, Precision, frozen_eval, make_engine
+from xaibook.models.outputs import for_images
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 from xaibook.settings import changed, checked, declared, import_function
 
@@ -292,6 +293,8 @@ def score(
         raise InputError(f"maps of shape {tuple(maps.shape)} do not fit images of {tuple(images.shape)}.")
     candidates = checked_targets(targets, len(maps))
     ids = checked_ids(ids, images)
+    if model is not None and scorer.needs & {"model", "targets"}:
+        classifier = for_images(classifier, images)
 
     def score_map(index: int, sample: Batch) -> Score:
         heatmap = explainer(sample)[0].double() if explainer and "method" in scorer.needs else maps[index]

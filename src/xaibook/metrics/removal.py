@@ -117,4 +117,4 @@ def _key(changed: np.ndarray) -> bytes:
 
 def _target_outputs(sample: Batch, logits: Tensor) -> np.ndarray:
     logits = logits.cpu().double()
-    return torch.stack([logits, logits.softmax(1)], 2)[:, sample.targets[0]].numpy().copy()
+    return torch.stack([logits, sample.model.probabilities(logits)], 2)[:, sample.targets[0]].numpy().copy()

@@ -30,4 +30,4 @@ def road(case: Case, *, steps: int = 4, noise: float = 0.01, transform: Transfor
         kept = [torch.from_numpy(~units.mask(ranked[:count])[0]) for count in counts]
         imputed = torch.stack([NoisyLinearImputer(noise)(image, mask) for mask in kept])
     logits = in_batches(sample.model, imputed.to(sample.images), sample.batch_size)
-    return logits.cpu().double().softmax(1)[:, sample.targets[0]].mean().item()
+    return sample.model.probabilities(logits.cpu().double())[:, sample.targets[0]].mean().item()

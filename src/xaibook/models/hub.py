@@ -31,21 +31,21 @@ _DINO_BLOCK = {name: name for name in _GOOGLE_BLOCK}
 
 
 @contextmanager
-def downloading(name: str) -> Iterator[None]:
-    """Turn any failure inside into WeightsUnavailable."""
+def downloading(name: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Turn any failure of this `kind` inside into WeightsUnavailable."""
     try:
         yield
-    except Exception as error:  # the hub, its HTTP client and timm each have their own
+    except kind as error:  # the hub, its HTTP client and timm each have their own
         raise WeightsUnavailable(
-            f"Cannot download the pretrained weights of {name} ({describe(error)}) Check the connection to "
-            "huggingface.co, or pass weights=PATH for a file on this machine."
+            f"Cannot download the pretrained weights of {name} ({describe(error)}) Check the name and the "
+            "connection to huggingface.co, or pass weights=PATH for a file on this machine."
         ) from error
 
 
-def google_vit(pretrained: bool) -> nn.Module:
+def google_vit(pretrained: bool, **options: Any) -> nn.Module:
     # Drawing 86 million random weights takes seconds, so skip it when they are about to be replaced.
     with torch.device("meta" if pretrained else "cpu"):
-        network = timm.create_model("vit_base_patch16_224")
+        network = timm.create_model("vit_base_patch16_224", **options)
     for module in network.modules():
         if isinstance(module, nn.LayerNorm):
             module.eps = 1e-12  # transformers' value; timm's is 1e-6

@@ -1,30 +1,33 @@
-"""From a name, a checkpoint or a module to a `Model`. No code that a checkpoint may hold is run."""
+"""From a name, a checkpoint, a function or a module to a `Model`."""
 
-import argparse
+import copy
 import json
 import math
 import os
-import pickle
-from collections.abc import Mapping
+import re
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import timm
 import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
 from xaibook.errors import InputError, describe, unknown
+from xaibook.models.checkpoints import apply_weights, from_checkpoint, unwrapped
 from xaibook.models.devices import choose_device
 from xaibook.models.hub import GOOGLE_VIT, downloading, google_vit
-from xaibook.models.model import Model
+from xaibook.models.model import Model, OutputKind
+from xaibook.models.outputs import ends_in_logits
+from xaibook.models.pretrained import load_transformers
+from xaibook.settings import checked
+from xaibook.state_dicts import read_weights
+from xaibook.user_code import build_network, is_function
 
 ModelLike = str | os.PathLike[str] | nn.Module
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-# Plain values that training scripts save beside the weights: their arguments, and a score from NumPy.
-_HARMLESS: list[Any] = [argparse.Namespace, np.dtype, np.float64().__reduce__()[0]]
-_HARMLESS += [np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType]
+MAX_INPUT_PIXELS = 8192**2
 
 
 @torch.inference_mode(False)  # tensors made in the caller's inference mode could never give a gradient
@@ -34,55 +37,181 @@ def load_model(
     pretrained: bool = True,
     weights: str | os.PathLike[str] | None = None,
     device: str = "cpu",
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    size: int | Sequence[int] | None = None,
+    outputs: OutputKind | None = None,
 ) -> Model:
-    """Return a module from (N, C, H, W) images in [0, 1] to logits, with the classifier as its `network`.
+    """Return a module of (N, C, H, W) images in [0, 1], with the classifier as its `network`.
 
     Args:
-        model: A timm name or "google/vit-base-patch16-224", which gets its normalisation put inside it;
-            a checkpoint with timm's config.json beside it; or any module, which is taken as it is.
+        model: A name of timm's or on the Hugging Face hub, or a folder that timm or transformers saved, which
+            gets its normalisation put inside it; any module; or "module:function", which builds one.
         pretrained: False gives a named model random weights.
-        weights: A safetensors file or state dict for a named model. It may have another number of classes
-            or of channels, and a ViT another image size.
-        device: Where a named model goes: "auto", "cpu", "cuda" or "mps". A module stays where it is.
+        weights: A safetensors file or state dict. For a timm name it may have another number of classes
+            or of channels, and a ViT another image size or average pooling.
+        device: Where the model goes: "auto", "cpu", "cuda" or "mps". A module stays where it is.
+        mean, std: What images in [0, 1] are normalised by: one value each, or one for each channel.
+        size: The side, or the (height, width), that the model was trained at. A folder is read at it.
+        outputs: What it returns: "logits", of which a softmax is taken; "multilabel" logits, each with its
+            own sigmoid; or "probabilities". By default `explain`, `score` and the audits look for a last
+            softmax or sigmoid, and take anything else as logits.
     """
+    checked("outputs", outputs, OutputKind | None)
+    shape = _checked_size(size)
+    statistics = _checked_statistics(mean, std)
+    path = None if weights is None else Path(weights).expanduser()
     if isinstance(model, nn.Module):
         if weights is not None:
             raise InputError("A module is taken as it is. Load the weights into it first, or give a name.")
-        return model if isinstance(model, Model) else Model(model)
-    check_name(model)
-    name = str(model)
-    options: dict[str, Any] = {}
-    if _is_checkpoint(name):
-        name, weights, options = _read_timm_config(Path(name).expanduser())
-        check_name(name)
-    place = choose_device(device)
-    if weights is not None:
-        network = _from_checkpoint(name, Path(weights).expanduser(), options)
-        name = f"{name} ({Path(weights).name})"
-    elif pretrained:
-        with downloading(name):
-            network = _create(name, pretrained=True)
+        loaded = _wrapped(model)
     else:
-        network = _create(name, pretrained=False)
-        name = f"{name} (random weights)"
-    config: Any = network.pretrained_cfg
+        check_name(model)
+        place = choose_device(device)
+        if is_function(name := str(model)):
+            loaded = _wrapped(build_network(name)).to(place)
+            if path:
+                apply_weights(loaded.network, unwrapped(read_weights(path), loaded.network), path)
+        else:
+            loaded = (
+                _named(name, path, shape, pretrained=pretrained, has_mean=bool(statistics)).eval().to(place)
+            )
+    if not (statistics or shape or outputs):
+        return loaded
+    loaded = copy.copy(loaded)
+    loaded.size = shape or loaded.size
+    loaded.outputs = outputs or loaded.outputs
+    loaded.is_read = loaded.is_read and not outputs
+    if statistics:
+        loaded._buffers = dict(loaded._buffers)  # or the caller's model would change too
+        loaded.mean, loaded.std = (torch.tensor(x, device=loaded.device).view(-1, 1, 1) for x in statistics)
+        loaded.notes = loaded.notes if loaded.name else ()
+    return loaded
+
+
+def _checked_size(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = [checked("size", side, int) for side in (size if isinstance(size, list | tuple) else [size])]
+    if len(sides) not in (1, 2) or sides[0] * sides[-1] > MAX_INPUT_PIXELS:
+        raise InputError(
+            f"--size is a side, or a height and a width, of up to 8192 x 8192 pixels, not {size}."
+        )
+    return sides[0], sides[-1]
+
+
+def _checked_statistics(mean: Any, std: Any) -> list[list[float]]:
+    if mean is None and std is None:
+        return []
+    try:
+        mean, std = (torch.as_tensor(x, dtype=torch.float64).flatten().tolist() for x in (mean, std))
+    except (TypeError, ValueError, RuntimeError):
+        mean = std = []
+    if not mean or len(mean) != len(std) or min(std) <= 0:
+        raise InputError("Give the mean and the std together, with as many values each, and the std above 0.")
+    if not all(map(math.isfinite, mean + std)):
+        raise InputError(f"--mean and --std must be finite numbers, not {mean} and {std}.")
+    if max(map(abs, mean + std)) > 2:
+        raise InputError(
+            f"A --mean of {mean} and a --std of {std} look like values from 0 to 255, and images here run "
+            "from 0 to 1. Divide both by 255."
+        )
+    return [mean, std]
+
+
+def _wrapped(network: nn.Module) -> Model:
+    if isinstance(network, Model):
+        return network
+    model = Model(network)
+    model.is_read = ends_in_logits(network)
+    config = getattr(network, "pretrained_cfg", None) or {}
+    if any(config.get("mean", ())) or type(network).__module__.startswith("transformers."):
+        own = f" by a mean of {config['mean']} and a std of {config['std']}" if config else ""
+        model.notes = (
+            f"The module gets values from 0 to 1, though its library normalises them{own}. Give --mean and "
+            "--std (mean= and std= of load_model) as it was trained: 0 and 1 if that was without.",
+        )
+    return model
+
+
+def _named(
+    name: str, weights: Path | None, size: tuple[int, int] | None, *, pretrained: bool, has_mean: bool
+) -> Model:
+    config: dict[str, Any] = {}
+    if _is_checkpoint(name):
+        config, own = _read_config(path := Path(name).expanduser())
+        name = config.get("architecture") or str(own.parent)
+        is_saved_whole = path.is_dir() or own.name in ("model.safetensors", "pytorch_model.bin")
+        weights = weights or (None if is_saved_whole and "architecture" not in config else own)
+    if (config and "architecture" not in config) or _is_on_hub(name):
+        model = load_transformers(name, weights, pretrained=pretrained, has_mean=has_mean)
+        model.is_read = not model.outputs and model.network.config.num_labels > 1  # type: ignore[union-attr]
+    else:
+        model = _from_timm(name, weights, size, config, pretrained=pretrained)
+    if weights or not pretrained:
+        model.name = f"{name} ({weights.name if weights else 'random weights'})"
+    return model
+
+
+def _from_timm(
+    name: str, weights: Path | None, size: tuple[int, int] | None, saved: dict[str, Any], *, pretrained: bool
+) -> Model:
+    _check_timm_name(name)
+    options = {**saved.get("model_args", {}), "pretrained_cfg_overlay": saved.get("pretrained_cfg")}
+    architecture = name.removeprefix("timm/")
+    usual = timm.get_pretrained_cfg("vit_base_patch16_224" if name == GOOGLE_VIT else architecture)
+    if size and usual and usual.fixed_input_size:
+        options["img_size"] = size
+    create = partial(
+        google_vit if name == GOOGLE_VIT else partial(timm.create_model, architecture), **options
+    )
+    notes: list[str] = []
+    try:
+        if weights:
+            network: Any = from_checkpoint(partial(create, pretrained=False), weights, size, notes)
+        elif pretrained:
+            if name == GOOGLE_VIT and size not in (None, (224, 224)):
+                raise InputError(f"{name} takes images of 224 x 224 pixels. Leave out --size.")
+            with downloading(name):
+                network = create(pretrained=True)
+        else:
+            network = create(pretrained=False)
+    except (TypeError, AssertionError) as error:
+        raise InputError(
+            f"{name} cannot be built for these weights or this size ({describe(error)}). Build it in a "
+            "function, and give that as module:function."
+        ) from error
+    config = network.pretrained_cfg
     statistics = [config["mean"], config["std"]]
     if len(config["mean"]) not in (1, config["input_size"][0]):  # those of colours do not fit other channels
         statistics = [[sum(values) / len(values)] for values in statistics]
-    return Model(network, name, *statistics).eval().to(place)
+    model = Model(network, name, *statistics)
+    model.notes = tuple(notes)
+    model.is_read = ends_in_logits(network) or network.num_classes > 1
+    if isinstance(names := saved.get("label_names"), list) and len(names) == network.num_classes > 1:
+        model.class_names = tuple(map(str, names))
+    elif pretrained and not weights and network.num_classes == 1000:
+        model.class_names = "imagenet"
+    return model
 
 
 def check_name(model: object) -> None:
     """Refuse a misspelt name without loading anything."""
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"A model is a name, a checkpoint's path or an nn.Module, not {model!r}.")
-    name = str(model)
-    if name == GOOGLE_VIT or _is_checkpoint(name):
-        return
+    if not (is_function(name := str(model)) or _is_checkpoint(name) or _is_on_hub(name)):
+        _check_timm_name(name)
+
+
+def _check_timm_name(name: str) -> None:
     name = name.removeprefix("timm/")
     tagged = timm.list_pretrained()
-    if not timm.is_model(name) or ("." in name and name not in tagged):
+    if name != GOOGLE_VIT and (not timm.is_model(name) or ("." in name and name not in tagged)):
         raise unknown("model", name, [GOOGLE_VIT, *timm.list_models(), *tagged])
+
+
+def _is_on_hub(name: str) -> bool:
+    return name != GOOGLE_VIT and bool(re.fullmatch(r"(?!timm/)\w[\w.-]*/[\w.-]+", name))
 
 
 def _is_checkpoint(name: str) -> bool:
@@ -90,99 +219,19 @@ def _is_checkpoint(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) or (not is_known and Path(name).expanduser().exists())
 
 
-def _create(name: str, *, pretrained: bool, **options: Any) -> nn.Module:
-    if name == GOOGLE_VIT:
-        return google_vit(pretrained)
-    return timm.create_model(name.removeprefix("timm/"), pretrained=pretrained, **options)
-
-
-def _weight_of(state: dict[str, Tensor], layer: str | tuple[str, ...] | None) -> Tensor | None:
-    return state.get(f"{layer[0] if isinstance(layer, tuple) else layer}.weight")
-
-
-def _from_checkpoint(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
-    network: Any = _create(name, pretrained=False, **options)
-    state = _unwrapped(read_weights(path), network)
-    config = network.pretrained_cfg
-    channels, side, _ = config["input_size"]
-    first, head = (_weight_of(state, config.get(part)) for part in ("first_conv", "classifier"))
-    changes: dict[str, Any] = {}
-    if first is not None and first.shape[1] != channels:
-        channels = changes["in_chans"] = first.shape[1]
-    positions = state.get("pos_embed")
-    expected = network.state_dict().get("pos_embed")
-    if positions is not None and expected is not None and positions.shape[1] != expected.shape[1]:
-        # The root is rounded down, which leaves out the class token and its like.
-        side = changes["img_size"] = math.isqrt(positions.shape[1]) * network.patch_embed.patch_size[0]
-    if changes:
-        network = _create(name, pretrained=False, **options | changes)
-        network.pretrained_cfg = config | {"input_size": (channels, side, side)}
-    if head is not None and len(head) != network.num_classes:
-        network.reset_classifier(len(head))
-    apply_weights(network, state, path)
-    return network
-
-
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """Read safetensors or a state dict, also under "state_dict" or "model", or saved by DataParallel."""
-    if not path.is_file():
-        raise InputError(f"There is no checkpoint at {path}. Check the path.")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            state: Any = load_file(path)
-        else:
-            allowed = torch.serialization.get_safe_globals()  # the caller's must stay so afterwards
-            with torch.serialization.safe_globals([kind for kind in _HARMLESS if kind not in allowed]):
-                state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is not a plain state dict, and unpickling anything else could run code. "
-            "Save it again with torch.save(model.state_dict(), path) or as safetensors."
-        ) from error
-    except Exception as error:  # each reader has its own errors for a damaged file
-        raise InputError(f"Cannot read {path} ({describe(error)}). Copy or save it again.") from error
-    for wrapper in ("model", "net", "state_dict", "model_state_dict", "model"):
-        if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
-            state = state[wrapper]
-    if not isinstance(state, Mapping) or not state or not all(isinstance(v, Tensor) for v in state.values()):
-        raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
-    return {str(key).removeprefix("module."): value for key, value in state.items()}
-
-
-def _unwrapped(state: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
-    """Strip a key prefix such as "model." or "_orig_mod.", which a module around `network` added."""
-    wanted = network.state_dict()
-    first = next(iter(wanted), "")
-    prefixes = [key.removesuffix(first) for key in state if key == first or key.endswith(f".{first}")]
-    for prefix in sorted(prefixes, key=len):
-        inner = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        if not prefix or inner.keys() == wanted.keys():
-            return inner
-    return state
-
-
-def apply_weights(network: nn.Module, state: dict[str, Tensor], path: Path) -> None:
-    try:
-        network.load_state_dict(_unwrapped(state, network))
-    except RuntimeError as error:
-        raise InputError(
-            f"{path} does not fit a {type(network).__name__} ({describe(error)}). "
-            "Name the architecture that it was trained with."
-        ) from error
-
-
-def _read_timm_config(path: Path) -> tuple[str, Path, dict[str, Any]]:
-    """Read the architecture, weights file and arguments of a checkpoint saved with timm's config.json."""
+def _read_config(path: Path) -> tuple[dict[str, Any], Path]:
+    """Read the config.json that timm or transformers saved with a checkpoint, and find the weights' file."""
     if not path.exists():
         raise InputError(f"There is no checkpoint at {path}. Check the path.")
     weights = path / "model.safetensors" if path.is_dir() else path
     try:
         config = json.loads(weights.with_name("config.json").read_bytes())
-        options = {**config.get("model_args", {}), "pretrained_cfg_overlay": config.get("pretrained_cfg")}
-        return config["architecture"], weights, options
+        if not isinstance(config.get("architecture") or config["model_type"], str):
+            raise TypeError
+        return config, weights
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
-            f"{path} does not say which architecture it is for: there is no timm config.json beside the "
-            f'weights. Name it, as in load_model("resnet50", weights="{weights.name}"), or on the command '
-            f"line as in: resnet50 --weights {weights.name}"
+            f"{path} does not say which architecture it is for: there is no readable config.json of timm or "
+            f'transformers beside it. Name it, as in load_model("resnet50", weights="{weights.name}"), or on '
+            f"the command line as in: resnet50 --weights {weights.name}"
         ) from error

@@ -19,6 +19,7 @@ from xaibook.models.kernels import FastKernels, Kind, onednn_wins
 from xaibook.seeding import fingerprint
 
 Precision = Literal["fp32", "bf16"]
+OutputKind = Literal["logits", "multilabel", "probabilities"]
 
 # How far a fused copy's logits may be from the original's, as a share of the largest.
 AGREEMENT = 1e-4
@@ -30,6 +31,10 @@ class Model(nn.Module):
 
     mean: Tensor
     std: Tensor
+    size: tuple[int, int] | None = None  # the height and width that it was trained at, if they were stated
+    outputs: OutputKind | None = None  # if that was stated
+    class_names: tuple[str, ...] | Literal["imagenet"] | None = None
+    notes: tuple[str, ...] = ()  # what was assumed in loading it
 
     def __init__(
         self,
@@ -43,6 +48,7 @@ class Model(nn.Module):
         self.name = name
         self.training = network.training
         self.read_logits: Callable[[nn.Module, Tensor], Tensor] | None = None  # if it returns something else
+        self.is_read = name is not None  # whether it is known what the network returns
         # Set only on the engine's copies.
         self.kernels: FastKernels | None = None
         self.channels_last = False
@@ -63,6 +69,14 @@ class Model(nn.Module):
             raise InputError(f"The model must return logits as (N, classes), not {got}. Wrap it to do so.")
         return logits.float() if self.autocast else logits
 
+    @property
+    def multilabel(self) -> bool:
+        return getattr(self.read_logits, "multilabel", False)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Turn the model's logits into its own probabilities: sigmoids if its labels are independent."""
+        return logits.sigmoid() if self.multilabel else logits.softmax(-1)
+
     def normalised(self, images: Tensor) -> Tensor:
         """Normalise into a new tensor, so that a network working in place cannot alter the images."""
         return (images - self.mean.to(images)) / self.std.to(images)
@@ -79,9 +93,10 @@ class Model(nn.Module):
         return self.place(torch.zeros(1)).device
 
     def fingerprint(self) -> str:
-        """Hash the structure, the weights and the normalisation."""
+        """Hash the structure, the weights, the normalisation and how its outputs are read."""
         # A function's repr holds its address, which differs between runs.
         structure = [line.split(" at 0x")[0] for line in repr(self.network).splitlines()]
+        structure += [repr(self.read_logits)] if self.read_logits else []
         return fingerprint(structure, self.mean, self.std, *chain(*self.network.state_dict().items()))
 
 
