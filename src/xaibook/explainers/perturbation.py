@@ -81,7 +81,9 @@ def rise(
         coverage = torch.zeros_like(total)
         for part, offsets in zip(cells.split(batch.batch_size), shifts.split(batch.batch_size), strict=True):
             shown = shifted(part, offsets) if shift else interpolate(part, (height, width), mode="bilinear")
-            probability = batch.model(torch.lerp(background, image, shown)).softmax(1)[:, target]
+            probability = batch.model.probabilities(batch.model(torch.lerp(background, image, shown)))[
+                :, target
+            ]
             total += (probability[:, None, None] * shown[:, 0]).sum(0)
             coverage += shown[:, 0].sum(0)
         return total / (masks * keep if divisor == "expected" else coverage.clamp(min=1e-12))
