@@ -16,10 +16,12 @@ from xaibook.experiments.checks import Checks
 from xaibook.experiments.context import Context
 from xaibook.experiments.studies import Outcome
 from xaibook.models.devices import choose_device
+from xaibook.user_code import no_imports
 
 SPREADS = 3  # how many standard deviations a retrained score may lie from the seeds' mean
 
 
+@no_imports()
 def retrain(recorded: Iterable[Outcome], checks: Checks, *, seed: int = 0, device: str = "auto") -> None:
     """Train one random seed of each design from nothing, and add what that shows to `checks`."""
     designs = defaultdict(list)

@@ -26,6 +26,7 @@ from xaibook.models.devices import choose_device
 from xaibook.store.recording import Recording, paper_recordings
 from xaibook.store.studies import from_recording, kind_of
 from xaibook.store.table import COLUMNS, KEY, as_table, decode_settings, options_text
+from xaibook.user_code import no_imports
 
 CELL = ["dataset", "model", "method", "metric", "settings", "seed"]
 COSTLY_SHARE = 5  # methods of many passes get one image in this many
@@ -35,6 +36,7 @@ OTHER_COPY_FACTOR = 4  # a comparison of means needs more images than one of row
 UNSTEADY_TOLERANCE = 0.15
 
 
+@no_imports()
 def verify(recording: Recording, *, photos: int = 5, seed: int = 0, device: str = "auto") -> Checks:
     """Recompute every row of `photos` random images for each model and data set, bypassing the cache."""
     checks = Checks(sizes=recording.tables["scores"].groupby(CELL).size().to_dict())
