@@ -11,17 +11,17 @@ from pathlib import Path
 
 import pandas as pd
 
-from xaibook.datasets.catalog import load_dataset
-from xaibook.datasets.images import box_mask, common_side
-from xaibook.datasets.sample import Dataset, Sample
-from xaibook.errors import InputError, describe
+from xaibook.datasets.images import box_mask
+from xaibook.datasets.sample import Sample
+from xaibook.errors import InputError
 from xaibook.experiments.plan import Methods, Metrics, Plan, Targets, make_plan
+from xaibook.experiments.preparing import Prepared, first_sample, prepare
 from xaibook.files import check_writable, replacing
 from xaibook.models.anatomy import Layout
 from xaibook.models.devices import choose_batch_size
 from xaibook.models.loading import ModelLike
-from xaibook.models.model import Model, frozen_eval
-from xaibook.own import audit_page, network
+from xaibook.models.model import Model, OutputKind, frozen_eval
+from xaibook.own import audit_page
 from xaibook.own.choices import choose_methods, choose_metrics
 from xaibook.own.findings import Findings
 from xaibook.own.scoring import Scorer, read_sample
@@ -70,9 +70,10 @@ def audit_report(
     labels: File | None = None,
     targets: Targets | None = None,
     n: int | None = None,
-    size: int | None = None,
+    size: int | Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    outputs: OutputKind | None = None,
     layer: str | None = None,
     layout: Layout | None = None,
     seed: int = 0,
@@ -83,7 +84,7 @@ def audit_report(
     """Return an `AuditReport` of which methods beat the controls on your model and images.
 
     Args:
-        model: What `load_model` takes, or "module:function", as `xaibook audit` does.
+        model: What `load_model` takes.
         data: A folder of images, or a sequence of `Sample`.
         out: A folder for scores.csv and report.html. With None, nothing is written.
         methods, metrics: As `audit` takes them. None, or the name "default", stands for those that suit the
@@ -93,8 +94,9 @@ def audit_report(
         labels: Likewise, a CSV with the columns file and label.
         targets: "predicted" or "label"; by default, the label if `labels` is given.
         n: Use a fair sample of n images.
-        size: The side of the model's input, which is otherwise guessed.
+        size: The side of the model's input, or its (height, width), which is otherwise guessed.
         mean, std: What the model's input is normalised by: one value each, or one for each channel.
+        outputs: What the model returns, as in `load_model`.
         layer, layout: The name of the layer that a CAM reads, and its layout, "NCHW" or "NHWC".
         seed: It fixes every random draw.
         device: "auto", "cpu", "cuda" or "mps". A module stays where it is.
@@ -102,32 +104,32 @@ def audit_report(
         progress: Whether to print the notes, the expected time and a progress bar.
     """
     batch_size = choose_batch_size(device, batch_size)
-    checked("size", size, int | None)
     checked("layout", layout, Layout | None)
     files = [Path(out).expanduser() / name for name in FILES] if out is not None else []
     for path in files:
         check_writable(path)
     annotations = {"masks": masks, "boxes": boxes, "labels": labels}
-    folder = _folder(data, any(option is not None for option in [size, *annotations.values()]))
-    loaded = network.load(model, weights, mean, std, device)
+    folder = isinstance(data, str | os.PathLike)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
+        ready = prepare(
+            model,
+            data,
+            weights=weights,
+            mean=mean,
+            std=std,
+            size=size,
+            outputs=outputs,
+            device=device,
+            **annotations,
+        )
+        dataset = ready.dataset
         if folder:
-            stored = common_side(folder)
-            ready = network.ready(loaded, network.likely_shapes(loaded, size, stored))
-            channels, side, _ = ready.shape
-            dataset = load_dataset(folder, size=side, channels=channels, classes=ready.classes, **annotations)
-            dataset = replace(dataset, options={"size": side})  # paths would only clutter every row
+            height, width = ready.shape[1:]  # paths among the options would only clutter every row
+            dataset = replace(dataset, options={"size": height if height == width else [height, width]})
             annotated = bool(masks or boxes)
-            if stored and not size and 2 * stored <= side:
-                ready.notes.append(
-                    f"The images are enlarged from {stored} to {side} pixels. If the model was trained on "
-                    f"them as they are, pass --size {stored}."
-                )
         else:
-            dataset = make_plan(loaded, "random", "ebpg", data).load_data()
-            ready = network.ready(loaded, [tuple(_first(dataset).image.shape)])
             annotated = any(sample.mask is not None or sample.boxes is not None for sample in dataset[:20])
         cam = {key: value for key, value in {"layer": layer, "layout": layout}.items() if value}
         targets = targets or ("label" if labels else "predicted")
@@ -135,17 +137,17 @@ def audit_report(
             raise InputError(" ".join([*dataset.notes[-1:], "No image has a label. Give --labels."]))
 
         with frozen_eval(ready.model):
-            methods, method_notes = choose_methods(methods, ready.model, _first(dataset).image, cam)
+            methods, method_notes = choose_methods(methods, ready.model, first_sample(dataset).image, cam)
             metrics = choose_metrics(metrics, ready.model, min(ready.shape[1:]), annotated=annotated)
             plan = make_plan(ready.model, methods, metrics, dataset, n, targets=targets, seed=seed)
             plan = _named(plan, model)
-            notes = [*ready.notes, *method_notes, *dataset.notes]
+            notes = [*ready.notes, *method_notes]
             if progress:
                 print(*notes, "Timing the first images.", sep="\n", flush=True)
             scorer = Scorer(plan, ready.model, batch_size)
             table = scorer.score_all(progress=progress)
             findings = _judged(table, scorer.copies)
-            examples = [_example(scorer, ready.classes, *example) for example in findings.examples()]
+            examples = [_example(scorer, *example) for example in findings.examples()]
     warned = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, UserWarning)]
     afterwards = [*dict.fromkeys(warned), *_remarks(scorer, ready.classes)]
     if progress and afterwards:
@@ -162,26 +164,6 @@ def audit_report(
             write_csv(table, scores_draft)
             page_draft.write_text(page, "utf-8", errors="backslashreplace")
     return AuditReport(table, "\n".join(findings.summary()), notes + afterwards, sections)
-
-
-def _folder(data: File | Sequence[Sample], has_folder_options: bool) -> Path | None:
-    if not isinstance(data, str | os.PathLike):
-        if has_folder_options:
-            raise InputError("size, masks, boxes and labels are for a folder. A Sample carries its own.")
-        return None
-    if not (folder := Path(data).expanduser()).is_dir():
-        raise InputError(f"There is no folder at {folder}. Name the folder that holds the images.")
-    return folder
-
-
-def _first(dataset: Dataset) -> Sample:
-    """Read the first image that can be read."""
-    for name in dataset.ids:
-        try:
-            return read_sample(dataset, name)
-        except Exception as error:
-            reason = describe(error)
-    raise InputError(f"No image in {dataset.name} can be read. The last says: {reason}")
 
 
 def _named(plan: Plan, given: ModelLike) -> Plan:
@@ -203,11 +185,11 @@ def _judged(table: pd.DataFrame, copies: list[str]) -> Findings:
     return Findings(table[~table["sample"].isin(copies)] if copies else table)
 
 
-def _example(scorer: Scorer, classes: int, rank: str, name: str, target: int) -> audit_page.Example:
+def _example(scorer: Scorer, rank: str, name: str, target: int) -> audit_page.Example:
     sample = read_sample(scorer.dataset, name)
-    # Only a published model's thousand classes are known to be ImageNet's.
-    is_imagenet = classes == 1000 and network.is_published(scorer.model)
-    title = class_name(target) if is_imagenet else scorer.dataset.class_titles.get(target)
+    names = scorer.model.class_names
+    titles = dict(enumerate(names)) if isinstance(names, tuple) else scorer.dataset.class_titles
+    title = class_name(target) if names == "imagenet" else titles.get(target)
     heading = f"{rank}: {name}, explained as class {target}{f' ({title})' if title else ''}"
     outline = sample.mask
     if outline is None and sample.boxes is not None:
@@ -232,7 +214,7 @@ def _remarks(scorer: Scorer, classes: int) -> Iterator[str]:
         yield remark
 
 
-def _facts(plan: Plan, ready: network.Ready, machine: str) -> dict[str, str]:
+def _facts(plan: Plan, ready: Prepared, machine: str) -> dict[str, str]:
     channels, height, width = ready.shape
     colours = f"{channels} channels" if channels > 1 else "1 channel"
     return {
