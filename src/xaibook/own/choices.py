@@ -16,7 +16,6 @@ from xaibook.models.model import Model
 
 DEFAULT = "default"
 _PATCHES = 14  # a side. Single pixels would let speckle, which no model has seen, decide the curves.
-_SMALL = 128  # pixels a side. Above it, the default deletion gets one fill: curves take half of the time.
 
 
 def choose_methods(
@@ -69,14 +68,13 @@ def choose_metrics(given: Metrics | None, model: Model, side: int, *, annotated:
     """Return the metrics, and again under another fill those of ours that remove pixels."""
     curve: dict[str, Any] = {"steps": 4, "unit": max(1, side // _PATCHES)}
     curve |= {} if model.mean.any() else {"fill": "black"}  # the same fill, under its plain name
-    deletion = ("deletion", curve)
 
     def defaults() -> list[Any]:
         located = ["pointing_game", "ebpg"] if annotated else []
-        return [("insertion", curve), deletion, *located, "randomisation"]
+        return [("insertion", curve), ("deletion", curve), *located, "randomisation"]
 
     metrics = _expanded(given, "metric", defaults)
-    for item in [item for item in metrics if item is not deletion or side <= _SMALL]:
+    for item in list(metrics):
         own = _settings(item)
         if own is not None and "fill" in settings.declared(as_metric(_name(item), own).function):
             metrics.append((_name(item), {**own, "fill": "mean" if own.get("fill") == "blur" else "blur"}))

@@ -1,158 +1,149 @@
-"""What one model's long table says: which methods beat the controls, and whether that can be relied on."""
+"""What one model's long table decides: which method to use, or that none qualifies, and why."""
 
-import json
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import combinations
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from xaibook.explainers.catalog import CONTROLS
-from xaibook.report.names import method_title
-from xaibook.report.scores import Scores
-from xaibook.report.significance import rank_agreement
-from xaibook.report.statistics import Estimate, extreme, rounded
+from xaibook.explainers.catalog import CONTROLS, METHODS
+from xaibook.own import decision
+from xaibook.own.decision import listing
+from xaibook.own.leads import MIN_CLASS_IMAGES, MIN_IMAGES, MetricScores, by_metric, position
+from xaibook.own.model_checks import ModelChecks
+from xaibook.report.statistics import Estimate, decimals_for, rounded
 from xaibook.store.table import decode_settings
 
-MIN_IMAGES = 10
+LEAST_EFFECT = 0.01
 MAX_SIMILARITY = 0.5  # a map that correlates above this with the map at random weights fails the sanity check
-MIN_AGREEMENT = 0.5  # Kendall's tau: three pairs of maps in four keep their order
+MAX_FAILED = 0.1  # the share of the images on which a method may fail and still win
 _JUDGED = ("faithfulness", "localisation", "own")  # a control would win any other kind, by being plain
-_MAX_RESAMPLED = 500  # images: the bootstrap's memory grows with them
 _EXAMPLES = 3
 
 
-def listing(words: Iterable[str]) -> str:
-    *first, last = words
-    return f"{', '.join(first)} and {last}" if first else last
-
-
-def position(estimate: Estimate, line: float = 0) -> int:
-    """Return 1 if the interval lies above `line`, -1 if below, and 0 if across it or from too few images."""
-    return int(estimate.low > line) - int(estimate.high < line) if estimate.n >= MIN_IMAGES else 0
-
-
-def is_win(lead: Estimate) -> bool:
-    return position(lead) > 0
-
-
-@dataclass(frozen=True, eq=False)
-class MetricScores:
-    """One metric at one set of settings, under each of its fills."""
-
-    title: str
-    settings: dict[str, object]
-    by_fill: dict[str, Scores]
-    scores: Scores  # under the first fill, which decides
-
-
 class Findings:
-    """The table must hold one model, and the `random` control."""
+    """Judge the methods of a long table, which must hold one model and the `random` control.
 
-    def __init__(self, table: pd.DataFrame) -> None:
-        self.table = table
+    Args:
+        table: The rows. One with no metric stands for a file that could not be read.
+        least_effect: The lead over the controls that a win must exceed, in each metric's units.
+        checks: What was seen of the model.
+        skipped: The reason for each file that was not taken for an image.
+        copies: The images that repeat another, whose rows are left out.
+        class_title: Gives a class's name, or None.
+    """
+
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        *,
+        least_effect: float = LEAST_EFFECT,
+        checks: ModelChecks | None = None,
+        skipped: Mapping[str, str] | None = None,
+        copies: Collection[str] = (),
+        class_title: Callable[[int], str | None] = lambda _: None,
+    ) -> None:
+        self.table = table = table[~table["sample"].isin(copies)] if copies else table
+        self.least_effect = least_effect
+        self.checks = checks or ModelChecks()
+        self.fault = self.checks.fault()
+        self.skipped = skipped or {}
+        self.class_title = class_title
         self.model = table["model"].iloc[0]
-        self.images = table.loc[table["status"] == "ok", "sample"].nunique()
-        self.metrics = _by_metric(table)
+        # The class explained, for each image that has a score.
+        self.targets = table[table["status"] == "ok"].groupby("sample")["target"].first()
+        self.images = len(self.targets)
+        self.counts = self._counts(len(copies))
+        self.metrics = by_metric(table)
         present = dict.fromkeys(name for metric in self.metrics for name in metric.scores.methods)
         self.methods = [name for name in present if name not in CONTROLS]
         self.judged = [metric for metric in self.metrics if metric.scores.entry.family in _JUDGED]
         pairs = [(metric, name) for metric in self.judged for name in self.methods]
-        # Beating every control needs no correction for their number. Choosing among the methods does.
-        self.level = 1 - 0.05 / max(1, len(pairs))
-        self.leads = {(metric, name): self.over_controls(metric.scores, name) for metric, name in pairs}
+        self.level = 1 - 0.05 / max(1, len(pairs))  # Bonferroni's correction, for choosing among them
+        self.leads = {(metric, name): metric.lead(name, self.level) for metric, name in pairs}
         self.sanity = next((m.scores for m in self.metrics if m.scores.metric == "randomisation"), None)
         self.similarity = {
             name: self.sanity.mean(self.model, name) if self.sanity else Estimate() for name in self.methods
         }
+        unscored = pd.concat(metric.unscored for metric in self.judged or self.metrics)
+        self.unscored = unscored
+        self.failed = _images_by_method(unscored[unscored["status"] != "degenerate"], self.methods)
+        self.degenerate = _images_by_method(unscored[unscored["status"] == "degenerate"], self.methods)
+        self.ranked = self._ranked()
+        self.qualified = [name for name in self.ranked if not self.objections(name)]
+        self.recommended = self.qualified[0] if self.qualified else None
 
-    def advantage(self, scores: Scores, first: str, second: str, level: float = 0.95) -> Estimate:
-        """Estimate the paired difference of two methods, signed so that above 0 `first` is better."""
-        gap = scores.gap((self.model, first), (self.model, second), level)
-        return gap if scores.entry.better == "higher" else -gap
+    def is_win(self, lead: Estimate) -> bool:
+        return position(lead, self.least_effect) > 0
 
-    def over_controls(self, scores: Scores, method: str) -> Estimate:
-        """Estimate a method's lead over whichever control comes closest to it."""
-        leads = [
-            self.advantage(scores, method, name, self.level) for name in scores.methods if name in CONTROLS
-        ]
-        return extreme([lead for lead in leads if lead.n], np.min)
+    def is_eligible(self, method: str) -> bool:
+        """Tell whether a method's leads can count as wins."""
+        return not self.fault and self.failed[method] <= MAX_FAILED * self.images
 
     def wins(self, method: str) -> list[MetricScores]:
-        return [metric for metric in self.judged if is_win(self.leads[metric, method])]
-
-    def ranked(self) -> list[str]:
-        """List the methods that have a lead, by their wins and then by their mean rank."""
-        means = [[self.leads[metric, name].mean for name in self.methods] for metric in self.judged]
-        ranks = pd.DataFrame(means, columns=self.methods).rank(axis=1, ascending=False).mean().dropna()
-        return sorted(ranks.index, key=lambda name: (-len(self.wins(name)), ranks[name]))
+        return [m for m in self.judged if self.is_eligible(method) and self.is_win(self.leads[m, method])]
 
     def at_random_weights(self, method: str) -> str:
+        if not self.similarity[method].n:
+            return "not checked"
         words = {-1: "changes", 1: "stays alike", 0: "cannot tell"}
         return words[position(self.similarity[method], MAX_SIMILARITY)]
 
-    def fill_check(self, metric: MetricScores) -> str:
-        """Say whether the ranking of all the maps survives the metric's second fill."""
-        (_, first), (fill, second), *_ = metric.by_fill.items()
-        blocks = [scores.block(self.model).iloc[:_MAX_RESAMPLED] for scores in (first, second)]
-        tau = rank_agreement([(blocks[0], blocks[1])])
-        subject = f"{metric.title}: "
-        if tau.n < MIN_IMAGES:
-            return f"{subject}there are too few images to tell whether the ranking survives a change of fill."
-        figure = f"Kendall's τ is {tau.brief()}"
-        for pair in combinations(blocks[0].columns, 2):
-            before, after = (self.advantage(scores, *pair) for scores in (first, second))
-            if (before.low > 0 > after.high) or (before.high < 0 < after.low):
-                ahead, behind = map(method_title, pair if before.low > 0 else pair[::-1])
-                return (
-                    f"{subject}the ranking does not survive a change of fill. {ahead} clearly beats "
-                    f"{behind}, and with {fill} it is the other way round ({figure})."
-                )
-        if tau.high < MIN_AGREEMENT:
-            return f"{subject}the ranking does not survive a change of fill to {fill} ({figure})."
-        if tau.low >= MIN_AGREEMENT:
-            return f"{subject}the ranking survives a change of fill to {fill} ({figure})."
-        return f"{subject}these images cannot tell whether the ranking survives a change of fill ({figure})."
+    def settings(self, method: str) -> dict[str, Any]:
+        """Return the settings that a method ran at, with its defaults."""
+        text = self.table.loc[self.table["method"] == method, "settings"].iloc[0]
+        return {**(METHODS[method].defaults if method in METHODS else {}), **decode_settings(text, "method")}
 
-    def summary(self) -> list[str]:
-        """State the finding, then a sentence for each method and each check."""
-        if not (ranked := self.ranked()):
-            return [
-                "No method was scored on a metric of faithfulness or localisation, so none can be judged."
-            ]
-        if (most := max(lead.n for lead in self.leads.values())) < MIN_IMAGES:
-            return [
-                f"There are too few images to tell: {most} could be scored, and it takes at least "
-                f"{MIN_IMAGES} different ones. The scores below are only a first look."
-            ]
-        winners = [name for name in ranked if self.wins(name)]
-        lines = self._winners(winners) if winners else self._no_winner()
-        if unscored := [method_title(name) for name in self.methods if name not in ranked]:
-            lines.append(f"Not scored at all: {listing(unscored)}.")
-        lines += [self.fill_check(metric) for metric in self.judged if len(metric.by_fill) > 1]
-        return [*lines, self.sanity_check()] if self.sanity else lines
+    def brief(self, lead: Estimate) -> str:
+        """Format a lead with enough decimals to show on which side of the least effect it lies."""
+        return lead.brief(min(4, decimals_for(lead, [self.least_effect])))
 
-    def sanity_check(self) -> str:
-        verdicts = {name: self.at_random_weights(name) for name in self.methods if self.similarity[name].n}
-        if set(verdicts.values()) == {"changes"}:
-            return "Every method's map changes when the weights are randomised, as it should."
-        wording = {
-            "stays alike": "the maps of {} stay alike, so they show the image more than the model",
-            "changes": "the maps of {} change, as they should",
-            "cannot tell": "these images cannot tell whether the maps of {} change enough",
-        }
-        parts = [
-            text.format(listing(names))
-            for verdict, text in wording.items()
-            if (names := [method_title(name) for name in verdicts if verdicts[name] == verdict])
-        ]
-        return f"When the weights are randomised, {'; '.join(parts) or 'no map could be scored'}."
+    def class_name(self, target: int) -> str:
+        title = self.class_title(target)
+        return f"class {target} ({title})" if title else f"class {target}"
+
+    def classes(self) -> dict[int, pd.Index]:
+        """Return the images of each explained class, from the largest class to the smallest."""
+        groups = self.targets.groupby(self.targets).groups
+        return {int(target): groups[target] for target in sorted(groups, key=lambda key: -len(groups[key]))}
+
+    def weak_classes(self, method: str) -> list[tuple[int, MetricScores, Estimate]]:
+        """List the classes on which a method clearly loses to a control, by a metric that it wins overall."""
+        classes = {key: images for key, images in self.classes().items() if len(images) >= MIN_CLASS_IMAGES}
+        pairs = [(target, metric) for metric in self.wins(method) for target in classes]
+        leads = [(key, m, m.lead_on(method, classes[key], 1 - 0.05 / len(pairs))) for key, m in pairs]
+        return [(target, metric, lead) for target, metric, lead in leads if lead.high < 0]
+
+    def objections(self, method: str) -> list[str]:
+        """List why a method does not qualify, as clauses. With none, it does."""
+        if self.fault:
+            return [self.fault]
+        if not self.is_eligible(method):
+            return [f"it has no map or no score for {self.failed[method]:,} of the {self.images:,} images"]
+        objections = []
+        if not any(metric.is_faithfulness for metric in self.wins(method)):
+            objections.append(self._unfaithful(method))
+        if self.at_random_weights(method) == "stays alike":
+            objections.append("its map stays alike at random weights")
+        return objections
+
+    def caveats(self, method: str) -> Iterator[str]:
+        """Yield, as clauses, what to know before relying on a method that qualifies."""
+        if weak := self.weak_classes(method):
+            places = [f"{self.class_name(key)}, in {m.title} by {(-lead).brief()}" for key, m, lead in weak]
+            more = f"; and in {len(places) - 3:,} more cases" if places[3:] else ""
+            yield f"it loses to a control on {'; on '.join(places[:3])}{more}"
+        for metric in self.judged:
+            if fills := [f for f in metric.by_fill if position(metric.lead(method, self.level, f)) < 0]:
+                where = f" with the {listing(fills)} fill" if fills[0] else ""
+                yield f"it loses to a control in {metric.title}{where}"
+        if (check := self.at_random_weights(method)) == "not checked":
+            yield "its map was not checked at random weights"
+        elif check == "cannot tell":
+            yield "these images cannot tell whether its map changes enough at random weights"
 
     def featured(self) -> tuple[str, MetricScores] | None:
         """Pick the leading method, and the metric by which its examples are chosen."""
-        for name in self.ranked():
+        for name in self.qualified or self.ranked:
             usable = [metric for metric in self.wins(name) or self.judged if self.leads[metric, name].n]
             return name, min(usable, key=lambda metric: metric.scores.entry.is_hit_rate)
         return None
@@ -162,70 +153,61 @@ class Findings:
         if not (featured := self.featured()):
             return []
         method, metric = featured
-        names = [method, *(name for name in metric.scores.methods if name in CONTROLS)]
-        values = pd.DataFrame({name: metric.scores.values(self.model, name) for name in names})
-        values = values if metric.scores.entry.better == "higher" else -values
-        leads = (values[method] - values[names[1:]].max(axis=1)).dropna().sort_values(ascending=False)
+        leads = metric.gaps(method).min(axis=1).dropna().sort_values(ascending=False)
         count = min(_EXAMPLES, len(leads) // 2)
-        targets = metric.scores.rows.groupby("sample")["target"].first()
         return [
-            (f"{kind} (lead {rounded(lead)})", str(image), int(targets[image]))
+            (f"{kind} (lead {rounded(lead)})", str(image), int(self.targets[image]))
             for kind, chosen in {"Best": leads.head(count or 1), "Worst": leads.tail(count)[::-1]}.items()
             for image, lead in chosen.items()
         ]
 
-    def _winners(self, winners: list[str]) -> list[str]:
-        sound = [name for name in winners if self.at_random_weights(name) != "stays alike"]
-        best = [name for name in sound if len(self.wins(name)) == len(self.wins(sound[0]))]
-        lines = [
-            f"On these {self.images:,} images, the best supported "
-            f"{'methods are' if best[1:] else 'method is'} {listing(map(method_title, best))}."
-            if best
-            else "No method can be recommended: those that beat the controls hardly depend on the weights."
-        ]
-        total = f"{len(self.judged)} metrics" if len(self.judged) > 1 else "1 metric"
-        for name in winners:
-            gains = [f"{metric.title} by {self.leads[metric, name].brief()}" for metric in self.wins(name)]
-            lines.append(
-                f"{method_title(name)} beats the controls on {len(gains)} of {total}: {'; '.join(gains)}."
-            )
-        if rest := [method_title(name) for name in self.ranked() if name not in winners]:
-            lines.append(f"Not shown to beat them on any metric: {listing(rest)}.")
-        return lines
+    def summary(self) -> list[str]:
+        """State the decision, then its grounds, and what was left out."""
+        return [decision.reason(self), *decision.grounds(self), *decision.omissions(self)]
 
-    def _no_winner(self) -> list[str]:
-        lines = [f"On these {self.images:,} images, no method beats the controls on any metric."]
-        images_needed = {
-            key: lead.n * ((lead.mean - lead.low) / lead.mean) ** 2
-            for key, lead in self.leads.items()
-            if lead.mean > 0 and lead.n >= MIN_IMAGES
+    def decision(self) -> dict[str, Any]:
+        """Return the decision and its grounds as plain data, for finding.json."""
+        return decision.as_data(self)
+
+    def _unfaithful(self, method: str) -> str:
+        metrics = [m for m in self.judged if m.is_faithfulness and self.leads[m, method].n]
+        if not metrics:
+            return "no metric of faithfulness scored it"
+        if all(self.leads[metric, method].n < MIN_IMAGES for metric in metrics):
+            return "too few images were scored"
+        for metric in metrics:
+            if fills := [f for f in metric.by_fill if self.is_win(metric.lead(method, self.level, f))]:
+                return f"it beats the controls in {metric.title} with the {listing(fills)} fill only"
+        if wins := self.wins(method):
+            return f"it beats the controls in {listing(m.title for m in wins)}, but not in faithfulness"
+        return "it is not shown to beat the controls"
+
+    def _ranked(self) -> list[str]:
+        """List the methods that have a lead: by faithfulness, the sanity check, all wins, then mean rank."""
+        means = [[self.leads[metric, name].mean for name in self.methods] for metric in self.judged]
+        ranks = pd.DataFrame(means, columns=self.methods).rank(axis=1, ascending=False).mean().dropna()
+
+        def merit(name: str) -> tuple[float, ...]:
+            wins = self.wins(name)
+            faithful = sum(metric.is_faithfulness for metric in wins)
+            changes = self.at_random_weights(name) == "changes"
+            return self.is_eligible(name), faithful, changes, len(wins), -ranks[name]
+
+        return sorted(ranks.index, key=merit, reverse=True)
+
+    def _counts(self, copies: int) -> dict[str, int]:
+        is_unread = self.table["metric"] == ""
+        unread = set(self.table.loc[is_unread, "sample"])
+        read = set(self.table.loc[~is_unread, "sample"])
+        return {
+            "scored": self.images,
+            "unscored": len(read) - self.images,
+            "unreadable": len(unread - read),
+            "unreadable_annotations": len(unread & read),
+            "copies": copies,
+            "skipped_files": len(self.skipped),
         }
-        if images_needed:
-            metric, name = key = min(images_needed, key=images_needed.__getitem__)
-            lines.append(
-                f"{method_title(name)} comes closest, with a lead in {metric.title} of "
-                f"{self.leads[key].brief()}. If that lead is real, it would take "
-                f"{10 * math.ceil(images_needed[key] / 10):,} images or more to show it."
-            )
-        return lines
 
 
-def _by_metric(table: pd.DataFrame) -> list[MetricScores]:
-    groups: dict[tuple[str, str], dict[str, Scores]] = {}
-    variants = table.loc[table["method"] == "random", ["metric", "settings"]].drop_duplicates()
-    for name, text in variants.to_numpy():
-        settings = decode_settings(text, "metric")
-        scores = Scores(table, name, **settings)
-        # Where the random control has no score, a degenerate map would have none to take.
-        unscored = scores.rows.query("method == 'random' and status != 'ok'")["sample"]
-        stranded = scores.rows["sample"].isin(unscored) & (scores.rows["status"] == "degenerate")
-        scores.rows.loc[stranded, "status"] = "not_applicable"
-        fill = settings.pop("fill", "mean")
-        groups.setdefault((name, json.dumps(settings)), {})[fill] = scores
-    names = [name for name, _ in groups]
-    metrics = []
-    for (name, text), by_fill in groups.items():
-        scores = next(iter(by_fill.values()))
-        title = f"{scores.entry.title} {text}" if names.count(name) > 1 else scores.entry.title
-        metrics.append(MetricScores(title, json.loads(text), by_fill, scores))
-    return metrics
+def _images_by_method(rows: pd.DataFrame, methods: list[str]) -> dict[str, int]:
+    return {name: rows.loc[rows["method"] == name, "sample"].nunique() for name in methods}

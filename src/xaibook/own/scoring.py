@@ -19,8 +19,10 @@ from xaibook.experiments.audit import audit_samples, open_cache
 from xaibook.experiments.plan import Plan
 from xaibook.experiments.worker import Worker
 from xaibook.explainers.catalog import CONTROLS
-from xaibook.explainers.method import Batch, Method
+from xaibook.explainers.fills import Fill, filled
+from xaibook.explainers.method import Batch, Method, checked_images
 from xaibook.models.model import Model
+from xaibook.own.model_checks import MAX_WATCHED, ModelChecks
 from xaibook.report.display import duration
 from xaibook.seeding import fingerprint
 from xaibook.store.table import COLUMNS, DTYPES, Row
@@ -49,10 +51,9 @@ class Scorer:
         self.cache = open_cache(folder, model, model.fingerprint(), "by-image") if plan.named else None
         self.unreadable: dict[str, str] = {}  # the reason, by image
         self.copies: list[str] = []  # images whose very pixels an earlier one has
-        self.hits: list[bool] = []  # for each labelled image, whether the model is right
+        self.checks = ModelChecks()
         self._columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
         self._seen: set[str] = set()
-        self._correct: dict[str, bool] = {}
         self._maps: dict[tuple[str, int], dict[str, Tensor]] = {}  # by pixels, target and method
 
     def score_all(self, *, progress: bool) -> pd.DataFrame:
@@ -63,8 +64,6 @@ class Scorer:
         started = time.perf_counter()
         with tqdm(stream, "Scoring", len(images), unit="image", disable=None if progress else True) as bar:
             for done, (name, rows) in enumerate(bar, 1):
-                if name in self._correct and any(row["status"] == "ok" for row in rows):
-                    self.hits.append(self._correct[name])
                 if rows[0]["content"] or name not in self.unreadable:  # or it has its one row
                     self._add(rows)
                 if any(row["source"] == "worker" for row in rows):
@@ -113,12 +112,21 @@ class Scorer:
         pixels = fingerprint(sample.image)
         if pixels in self._seen:
             self.copies.append(name)
-        elif sample.label is not None:
-            with suppress(Exception), torch.no_grad():  # its rows say why the model refuses it
-                logits = self.model(self.model.place(sample.image[None]))
-                self._correct[name] = int(logits.argmax()) == sample.label
+        else:
+            with suppress(Exception):  # its rows say why the model refuses it
+                self._watch(sample)
         self._seen.add(pixels)
         return replace(sample, id=pixels)
+
+    @torch.no_grad()
+    def _watch(self, sample: Sample) -> None:
+        """Record the model's answer and, for the first images, its answers once all pixels are removed."""
+        fills: list[Fill] = ["mean", "blur"] if len(self._seen) < MAX_WATCHED else []
+        if fills or sample.label is not None:
+            image = self.model.place(checked_images(sample.image[None], self.model))
+            inputs = [image, *(filled(self.model, image, fill) for fill in fills)]
+            logits = torch.cat([self.model(batch) for batch in inputs]).cpu().double()
+            self.checks.add(logits.softmax(1).numpy(), sample.label)
 
 
 def _expected(seconds: float, count: int) -> str:
