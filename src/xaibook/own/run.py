@@ -23,12 +23,10 @@ from xaibook.models.loading import ModelLike
 from xaibook.models.model import Model, frozen_eval
 from xaibook.own import audit_page, network
 from xaibook.own.choices import choose_methods, choose_metrics
-from xaibook.own.findings import Findings
+from xaibook.own.findings import LEAST_EFFECT, Findings
 from xaibook.own.scoring import Scorer, read_sample
-from xaibook.report.comparisons import rate
-from xaibook.report.display import Shown
+from xaibook.report.display import Shown, render
 from xaibook.report.names import class_name
-from xaibook.report.templating import render
 from xaibook.settings import checked
 
 File = str | os.PathLike[str]
@@ -75,6 +73,7 @@ def audit_report(
     std: Sequence[float] | None = None,
     layer: str | None = None,
     layout: Layout | None = None,
+    least_effect: float = LEAST_EFFECT,
     seed: int = 0,
     device: str = "auto",
     batch_size: int | None = None,
@@ -96,12 +95,14 @@ def audit_report(
         size: The side of the model's input, which is otherwise guessed.
         mean, std: What the model's input is normalised by: one value each, or one for each channel.
         layer, layout: The name of the layer that a CAM reads, and its layout, "NCHW" or "NHWC".
+        least_effect: The lead over the controls that a win must exceed, in each metric's units.
         seed: It fixes every random draw.
         device: "auto", "cpu", "cuda" or "mps". A module stays where it is.
         batch_size: The most inputs in one pass. By default it suits the device.
         progress: Whether to print the notes, the expected time and a progress bar.
     """
     batch_size = choose_batch_size(device, batch_size)
+    least_effect = checked("least_effect", least_effect, float)
     checked("size", size, int | None)
     checked("layout", layout, Layout | None)
     files = [Path(out).expanduser() / name for name in FILES] if out is not None else []
@@ -144,10 +145,10 @@ def audit_report(
                 print(*notes, "Timing the first images.", sep="\n", flush=True)
             scorer = Scorer(plan, ready.model, batch_size)
             table = scorer.score_all(progress=progress)
-            findings = _judged(table, scorer.copies)
-            examples = [_example(scorer, ready.classes, *example) for example in findings.examples()]
+            findings = _judged(table, scorer, ready.classes, least_effect)
+            examples = [_example(scorer, findings, *example) for example in findings.examples()]
     warned = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, UserWarning)]
-    afterwards = [*dict.fromkeys(warned), *_remarks(scorer, ready.classes)]
+    afterwards = [*dict.fromkeys(warned), *_remarks(scorer)]
     if progress and afterwards:
         print(*afterwards, sep="\n")
 
@@ -195,27 +196,33 @@ def _named(plan: Plan, given: ModelLike) -> Plan:
     return replace(plan, models={Path(given).name: model})
 
 
-def _judged(table: pd.DataFrame, copies: list[str]) -> Findings:
+def _judged(table: pd.DataFrame, scorer: Scorer, classes: int, least_effect: float) -> Findings:
     if not (table["status"] == "ok").any():
         reasons = table.loc[table["metric"] != "", "detail"]
         reason = (table["detail"] if reasons.empty else reasons).mode().iloc[0]
         raise InputError(f"Nothing could be scored, so nothing was written. Most rows say: {reason}")
-    return Findings(table[~table["sample"].isin(copies)] if copies else table)
-
-
-def _example(scorer: Scorer, classes: int, rank: str, name: str, target: int) -> audit_page.Example:
-    sample = read_sample(scorer.dataset, name)
     # Only a published model's thousand classes are known to be ImageNet's.
     is_imagenet = classes == 1000 and network.is_published(scorer.model)
-    title = class_name(target) if is_imagenet else scorer.dataset.class_titles.get(target)
-    heading = f"{rank}: {name}, explained as class {target}{f' ({title})' if title else ''}"
+    return Findings(
+        table,
+        least_effect=least_effect,
+        checks=scorer.checks,
+        skipped=scorer.dataset.skipped,
+        copies=scorer.copies,
+        class_title=class_name if is_imagenet else scorer.dataset.class_titles.get,
+    )
+
+
+def _example(scorer: Scorer, findings: Findings, rank: str, name: str, target: int) -> audit_page.Example:
+    sample = read_sample(scorer.dataset, name)
+    heading = f"{rank}: {name}, explained as {findings.class_name(target)}"
     outline = sample.mask
     if outline is None and sample.boxes is not None:
         outline = box_mask(sample.boxes, *sample.image.shape[1:])
     return heading, sample.image.cpu(), outline, scorer.maps(sample, target)
 
 
-def _remarks(scorer: Scorer, classes: int) -> Iterator[str]:
+def _remarks(scorer: Scorer) -> Iterator[str]:
     if scorer.unreadable:
         name, reason = next(iter(scorer.unreadable.items()))
         yield f"Files that could not be read: {len(scorer.unreadable):,}. The first is for {name}: {reason}"
@@ -224,10 +231,9 @@ def _remarks(scorer: Scorer, classes: int) -> Iterator[str]:
             f"Exact copies of another image: {len(scorer.copies):,}, such as {scorer.copies[0]}. They are in "
             "the table, and count once in the report."
         )
-    if scorer.hits:
-        accuracy = rate(scorer.hits)
+    if (accuracy := scorer.checks.accuracy()).n:
         remark = f"The model's accuracy on the {accuracy.n:,} labelled images is {accuracy.brief()}."
-        if accuracy.low <= 1 / classes:
+        if accuracy.low <= scorer.checks.chance():
             remark += " That may be chance: check the size, the normalisation and the classes' order."
         yield remark
 
