@@ -1,4 +1,4 @@
-"""`audit_report`: choose, score, and write the table and the page."""
+"""`audit_report`: choose, score, decide, and write the table, the page and the finding."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -23,17 +24,15 @@ from xaibook.models.loading import ModelLike
 from xaibook.models.model import Model, OutputKind, frozen_eval
 from xaibook.own import audit_page
 from xaibook.own.choices import choose_methods, choose_metrics
-from xaibook.own.findings import Findings
+from xaibook.own.findings import LEAST_EFFECT, Findings
+from xaibook.own.outputs import FINDING, PAGE, SCORES, check_replaceable, write_report
 from xaibook.own.scoring import Scorer, read_sample
-from xaibook.report.comparisons import rate
 from xaibook.report.display import Shown, render
 from xaibook.report.names import class_name
 from xaibook.settings import checked
 
 File = str | os.PathLike[str]
-FILES = ("scores.csv", "report.html")
-# Where a cell may start: a spreadsheet set to another separator also splits at a semicolon or a tab.
-_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])|^(?=[\t\r])")  # noqa: RUF001
+IMAGE_OPTIONS = ("channels",)  # the folder's options that change its pixels
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,14 @@ class AuditReport:
         finding: The finding, as plain text.
         notes: What was assumed about the model and the files.
         sections: The parts of the page by title, which a notebook can show one by one.
+        decision: What finding.json holds, such as the `recommended` method or None, and all the `qualified`.
     """
 
     table: pd.DataFrame = field(repr=False)
     finding: str
     notes: list[str] = field(repr=False)
     sections: dict[str, Shown] = field(repr=False)
+    decision: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def _repr_html_(self) -> str:
         return next(iter(self.sections.values()))._repr_html_()
@@ -75,21 +76,23 @@ def audit_report(
     outputs: OutputKind | None = None,
     layer: str | None = None,
     layout: Layout | None = None,
+    least_effect: float = LEAST_EFFECT,
     seed: int = 0,
     device: str = "auto",
     batch_size: int | None = None,
     progress: bool = True,
+    **options: Any,
 ) -> AuditReport:
-    """Return an `AuditReport` of which methods beat the controls on your model and images.
+    """Return an `AuditReport` that says which method, if any, to deploy for your model and images.
 
     Args:
         model: What `load_model` takes.
         data: A folder of images, or a sequence of `Sample`.
-        out: A folder for scores.csv and report.html. With None, nothing is written.
+        out: A folder for report.html, scores.csv and finding.json. With None, nothing is written.
         methods, metrics: As `audit` takes them. None, or the name "default", stands for those that suit the
             model. For a metric of your own, higher must be better.
         weights: A safetensors file or state dict for the model.
-        masks, boxes: With a folder: a COCO JSON, a folder of PNG masks or VOC XML, or a CSV of boxes.
+        masks, boxes: With a folder: a file or a folder, in a form that the manual lists.
         labels: Likewise, a CSV with the columns file and label.
         targets: "predicted" or "label"; by default, the label if `labels` is given.
         n: Use a fair sample of n images.
@@ -97,32 +100,26 @@ def audit_report(
         mean, std: What the model's input is normalised by: one value each, or one for each channel.
         outputs: What the model returns, as in `load_model`.
         layer, layout: The name of the layer that a CAM reads, and its layout, "NCHW" or "NHWC".
+        least_effect: The lead over the controls that a win must exceed, in each metric's units.
         seed: It fixes every random draw.
         device: "auto", "cpu", "cuda" or "mps". A module stays where it is.
         batch_size: The most inputs in one pass. By default it suits the device.
         progress: Whether to print the notes, the expected time and a progress bar.
+        options: Those that settle how a folder is read, such as `box_format` and `class_names`.
     """
     batch_size = choose_batch_size(device, batch_size)
+    least_effect = checked("least_effect", least_effect, float)
     checked("layout", layout, Layout | None)
-    files = [Path(out).expanduser() / name for name in FILES] if out is not None else []
-    for path in files:
-        check_writable(path)
-    annotations = {"masks": masks, "boxes": boxes, "labels": labels}
+    out = None if out is None else Path(out).expanduser()
+    if out:
+        check_replaceable(out / FINDING, [SCORES, PAGE])
     folder = isinstance(data, str | os.PathLike)
+    loading: dict[str, Any] = {"mean": mean, "std": std, "size": size, "outputs": outputs}
+    annotations = {"masks": masks, "boxes": boxes, "labels": labels}
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
-        ready = prepare(
-            model,
-            data,
-            weights=weights,
-            mean=mean,
-            std=std,
-            size=size,
-            outputs=outputs,
-            device=device,
-            **annotations,
-        )
+        ready = prepare(model, data, weights=weights, device=device, **loading, **annotations, **options)
         dataset = ready.dataset
         if folder:
             height, width = ready.shape[1:]  # paths among the options would only clutter every row
@@ -145,24 +142,35 @@ def audit_report(
                 print(*notes, "Timing the first images.", sep="\n", flush=True)
             scorer = Scorer(plan, ready.model, batch_size)
             table = scorer.score_all(progress=progress)
-            findings = _judged(table, scorer.copies)
-            examples = [_example(scorer, *example) for example in findings.examples()]
+            findings = _judged(table, scorer, least_effect)
+            examples = [_example(scorer, findings, *example) for example in findings.examples()]
     warned = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, UserWarning)]
-    afterwards = [*dict.fromkeys(warned), *_remarks(scorer, ready.classes)]
+    afterwards = [*dict.fromkeys(warned), *_remarks(scorer)]
     if progress and afterwards:
         print(*afterwards, sep="\n")
 
     facts = _facts(plan, ready, scorer.worker.hardware)
     skipped = scorer.unreadable | dict(dataset.skipped)
     sections = audit_page.sections(findings, examples, facts, notes + afterwards, skipped)
-    if files:
+    decision = findings.decision() | {
+        "model": {"name": scorer.name, "fingerprint": ready.model.fingerprint()},
+        "loading": _loading(ready, outputs, options),
+        "data": dataset.name,
+        "targets": targets,
+        "seed": plan.seed,
+        "notes": notes + afterwards,
+    }
+    if out:
         about = {"model": scorer.name, "data": dataset.name, "version": version("xaibook")}
-        page = render("audit_page.html", sections=sections, **about)
-        # Existing files are overwritten only after both new ones are written.
-        with replacing(files[0]) as scores_draft, replacing(files[1]) as page_draft:
-            write_csv(table, scores_draft)
-            page_draft.write_text(page, "utf-8", errors="backslashreplace")
-    return AuditReport(table, "\n".join(findings.summary()), notes + afterwards, sections)
+        write_report(out, table, render("audit_page.html", sections=sections, **about), decision)
+    return AuditReport(table, "\n".join(findings.summary()), notes + afterwards, sections, decision)
+
+
+def _loading(ready: Prepared, outputs: OutputKind | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `prepare` that feed this model other images just as it was fed these."""
+    statistics = {name: getattr(ready.model, name).flatten().tolist() for name in ("mean", "std")}
+    of_images = {name: options[name] for name in IMAGE_OPTIONS if options.get(name) is not None}
+    return {"size": list(ready.shape[1:]), **statistics, "outputs": outputs, **of_images}
 
 
 def _named(plan: Plan, given: ModelLike) -> Plan:
@@ -176,27 +184,33 @@ def _named(plan: Plan, given: ModelLike) -> Plan:
     return replace(plan, models={Path(given).name: model})
 
 
-def _judged(table: pd.DataFrame, copies: list[str]) -> Findings:
+def _judged(table: pd.DataFrame, scorer: Scorer, least_effect: float) -> Findings:
     if not (table["status"] == "ok").any():
         reasons = table.loc[table["metric"] != "", "detail"]
         reason = (table["detail"] if reasons.empty else reasons).mode().iloc[0]
         raise InputError(f"Nothing could be scored, so nothing was written. Most rows say: {reason}")
-    return Findings(table[~table["sample"].isin(copies)] if copies else table)
-
-
-def _example(scorer: Scorer, rank: str, name: str, target: int) -> audit_page.Example:
-    sample = read_sample(scorer.dataset, name)
     names = scorer.model.class_names
     titles = dict(enumerate(names)) if isinstance(names, tuple) else scorer.dataset.class_titles
-    title = class_name(target) if names == "imagenet" else titles.get(target)
-    heading = f"{rank}: {name}, explained as class {target}{f' ({title})' if title else ''}"
+    return Findings(
+        table,
+        least_effect=least_effect,
+        checks=scorer.checks,
+        skipped=scorer.dataset.skipped,
+        copies=scorer.copies,
+        class_title=class_name if names == "imagenet" else titles.get,
+    )
+
+
+def _example(scorer: Scorer, findings: Findings, rank: str, name: str, target: int) -> audit_page.Example:
+    sample = read_sample(scorer.dataset, name)
+    heading = f"{rank}: {name}, explained as {findings.class_name(target)}"
     outline = sample.mask
     if outline is None and sample.boxes is not None:
         outline = box_mask(sample.boxes, *sample.image.shape[1:])
     return heading, sample.image.cpu(), outline, scorer.maps(sample, target)
 
 
-def _remarks(scorer: Scorer, classes: int) -> Iterator[str]:
+def _remarks(scorer: Scorer) -> Iterator[str]:
     if scorer.unreadable:
         name, reason = next(iter(scorer.unreadable.items()))
         yield f"Files that could not be read: {len(scorer.unreadable):,}. The first is for {name}: {reason}"
@@ -205,10 +219,9 @@ def _remarks(scorer: Scorer, classes: int) -> Iterator[str]:
             f"Exact copies of another image: {len(scorer.copies):,}, such as {scorer.copies[0]}. They are in "
             "the table, and count once in the report."
         )
-    if scorer.hits:
-        accuracy = rate(scorer.hits)
+    if (accuracy := scorer.checks.accuracy()).n:
         remark = f"The model's accuracy on the {accuracy.n:,} labelled images is {accuracy.brief()}."
-        if accuracy.low <= 1 / classes:
+        if accuracy.low <= scorer.checks.chance():
             remark += " That may be chance: check the size, the normalisation and the classes' order."
         yield remark
 
@@ -230,18 +243,3 @@ def _scaling(model: Model) -> str:
         return "as values from 0 to 1"
     mean, std = (", ".join(f"{x:.3g}" for x in stat.flatten().tolist()) for stat in (model.mean, model.std))
     return f"normalised by a mean of {mean} and a std of {std}"
-
-
-def as_literal(cell: str) -> str:
-    """Put an apostrophe wherever a spreadsheet would start a formula."""
-    return _FORMULA.sub(r"\1'", cell)
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    names = table.select_dtypes(exclude="number").columns
-    text = {name: table[name].astype("category").map(as_literal) for name in names}  # each value once
-    # Excel reads UTF-8 only after a byte-order mark, which trips other programs, so plain ASCII gets none.
-    is_ascii = all(cell.isascii() for column in text.values() for cell in column.unique())
-    encoding = "utf-8" if is_ascii else "utf-8-sig"
-    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-        table.assign(**text).to_csv(file, index=False, lineterminator="\r\n")
