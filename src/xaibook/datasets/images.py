@@ -7,17 +7,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, features
 from torch import Tensor
 
 from xaibook.errors import InputError, describe
 
 Boxes = Sequence[Sequence[float]]  # each as left, top, right, bottom, in pixel edges
 Size = int | tuple[int, int]  # a square's side, or (height, width)
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".avif", ".pgm", ".ppm")
 MAX_PIXELS = 250_000_000  # above a phone's 200 megapixels
+_HAS_AVIF = "avif" in features.get_supported_modules()
 # Pillow goes by a file's content, and for some formats would start another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", *(["AVIF"] if _HAS_AVIF else []))
+# Formats that Pillow cannot read, by where they are marked and how.
+_FOREIGN = {"HEIC": (4, b"ftyphei"), "AVIF": (4, b"ftypavi"), "DICOM": (128, b"DICM"), "PDF": (0, b"%PDF")}
 
 
 def find_files(folder: Path, suffixes: Iterable[str] = IMAGE_SUFFIXES) -> list[Path]:
@@ -58,8 +61,7 @@ def open_image(path: Path, *, upright: bool = False) -> Image.Image:
     if not path.is_file():
         raise InputError(f"{path.name} is missing, or a link to nothing. Replace or remove it.")
     try:
-        with no_pillow_limit(), path.open("rb") as file:
-            image = Image.open(file, formats=_FORMATS)
+        with open_header(path) as image:
             check_pixels(path.name, *image.size)
             orientation = image.getexif().get(ExifTags.Base.Orientation) if upright else None
             image.load()
@@ -71,16 +73,40 @@ def open_image(path: Path, *, upright: bool = False) -> Image.Image:
         raise
     except Exception as error:  # each decoder has its own errors for a damaged file
         recognised = not isinstance(error, Image.UnidentifiedImageError)
-        cause = describe(error) if recognised else "it is empty, damaged or no image"
+        cause = describe(error) if recognised else _unrecognised(path)
         raise InputError(f"Cannot read {path.name} ({cause}). Replace or remove it.") from error
+
+
+@contextmanager
+def open_header(path: Path) -> Iterator[Image.Image]:
+    with no_pillow_limit(), path.open("rb") as file:
+        yield Image.open(file, formats=_FORMATS)
+
+
+def _unrecognised(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(132)
+    for kind, (at, mark) in _FOREIGN.items():
+        if start.startswith(mark, at):
+            return f"it is in {kind} format, which must be converted to PNG or JPEG"
+    if start.startswith(b"version https://git-lfs"):
+        return "it only points to an image in Git LFS, which `git lfs pull` fetches"
+    if start.startswith((b"II*\0", b"MM\0*")):
+        return "it is a TIFF that is damaged, or has an unusual depth or bands"
+    return "it is empty, damaged or no image"
+
+
+def spread(files: Sequence[Path], most: int) -> Sequence[Path]:
+    """Take at most `most` files, evenly from first to last."""
+    return files if len(files) <= most else [files[at * len(files) // most] for at in range(most)]
 
 
 def common_side(folder: Path) -> int | None:
     """Find the side of most of a folder's images, if they are squares of one size. It reads a few headers."""
     files = find_files(folder)
     sizes = Counter[tuple[int, int]]()
-    for path in filter(Path.is_file, files[:: 1 + len(files) // 100]):
-        with suppress(Exception), no_pillow_limit(), Image.open(path, formats=_FORMATS) as image:
+    for path in filter(Path.is_file, spread(files, 100)):
+        with suppress(Exception), open_header(path) as image:
             sizes[image.size] += 1
     majority = (size for size, count in sizes.items() if 2 * count > sizes.total())
     return next((width for width, height in majority if width == height), None)
@@ -111,10 +137,6 @@ def width_height(size: Size) -> tuple[int, int]:
 
 def image_tensor(image: Image.Image, size: Size, channels: int = 3) -> Tensor:
     """Resize to (channels, height, width) in [0, 1]. Alpha is dropped, as the usual training code does."""
-    if channels == 4:
-        if image.mode != "RGBA":
-            raise InputError("The model takes 4 channels, and the image has fewer. Give RGBA images.")
-        return torch.cat([image_tensor(band, size, 1) for band in image.split()])
     if image.mode.startswith("I;16"):
         # Pillow's own conversion clips 16-bit values at 255.
         image = Image.fromarray((np.arange(2**16) / 257).round().astype(np.uint8)[np.asarray(image)])
@@ -131,6 +153,22 @@ def image_tensor(image: Image.Image, size: Size, channels: int = 3) -> Tensor:
 def mask_tensor(mask: np.ndarray, size: Size) -> Tensor:
     image = Image.fromarray(np.ascontiguousarray(mask, np.uint8))
     return torch.from_numpy(np.array(image.resize(width_height(size), Image.Resampling.NEAREST))).bool()
+
+
+def mask_with_details(mask: np.ndarray, size: Size) -> Tensor:
+    """Resize as `mask_tensor` does, but where a part is too thin for that, keep each pixel that it touches."""
+    nearest = mask_tensor(mask, size)
+    if mask.shape[0] <= nearest.shape[0] and mask.shape[1] <= nearest.shape[1]:
+        return nearest
+    touched = covered = mask.astype(bool, copy=False)
+    for axis, side in enumerate(nearest.shape):
+        edges = np.arange(side + 1) * mask.shape[axis]
+        first = edges[:-1] // side
+        last = (edges[1:] - 1) // side  # which the next pixel may share
+        touched = np.logical_or.reduceat(touched, first, axis) | touched.take(last, axis)
+        covered = np.logical_and.reduceat(covered, first, axis) & covered.take(last, axis)
+    near_a_body = torch.max_pool2d(torch.from_numpy(covered)[None].float(), 5, 1, 2)[0].bool()
+    return nearest | (torch.from_numpy(touched) & ~near_a_body)
 
 
 def box_tensor(boxes: Boxes, drawn_at: tuple[int, int], size: Size) -> Tensor:

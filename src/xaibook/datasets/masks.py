@@ -1,0 +1,273 @@
+"""How a set of mask images marks its objects: decided once, told to the user, and applied to each file."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import ImageColor
+
+from xaibook.datasets.annotations import Annotation
+from xaibook.datasets.images import spread
+from xaibook.datasets.mask_files import (
+    COLOUR,
+    NOISE,
+    VOC_VOID,
+    Pixels,
+    Summary,
+    colour_value,
+    distance,
+    is_copy,
+    read_pixels,
+    summarise,
+)
+from xaibook.errors import InputError
+
+SURVEYED = 500  # masks: any other that contradicts them is refused when it is read
+_SMALL_ID = 20  # so dark that no one would draw a class with it
+_WHITES = (255, 65535)
+Value = int | str  # a grey level or class id, or a colour such as "white" or "#ff0000"
+
+
+@dataclass(frozen=True)
+class Convention:
+    background: int = 0
+    void: int | None = None
+    threshold: float = 255 / 2  # how far from the background a pixel of a smoothed mask's object is
+    is_smoothed: bool = False
+    is_alpha: bool = False
+    is_background_given: bool = False
+    undecided: frozenset[int] = frozenset()  # would-be voids, if the survey met no mask with class ids
+    note: str = ""
+
+    def read(self, path: Path) -> Annotation:
+        pixels = _read(path, self.background, self.is_background_given and not self.is_alpha)
+        summary = summarise(pixels)
+        self._check(path, pixels, summary)
+        values = pixels.values
+        void = values < 0
+        if self.is_smoothed or pixels.is_lossy:
+            marked = distance(values, self.background) >= self.threshold
+        else:
+            marked = values != self.background
+        if self.void is not None:
+            void |= values == self.void
+        return Annotation(path.name, values.shape[::-1], marked & ~void, void if void.any() else None)
+
+    def _check(self, path: Path, pixels: Pixels, summary: Summary) -> None:
+        if summary.is_photo:
+            raise InputError(f"{path.name} looks like a photo, not a mask. Replace or remove it.")
+        objects = summary.values - {self.background, self.void}
+        if pixels.is_alpha and self.background and not self.is_alpha:
+            unlike = "has a transparent background"
+        elif summary.is_smoothed:
+            unlike = "" if self.is_smoothed or pixels.is_lossy else "has smoothed edges"
+        elif self.is_smoothed:
+            is_faint = objects and distance(np.array([*objects]), self.background).min() < NOISE
+            unlike = "holds class ids" if is_faint else ""
+        elif objects & self.undecided and len(objects) > 1:
+            raise InputError(f"{path.name} holds {_listed(objects)}, unlike most masks. Give --mask-void.")
+        else:
+            unlike = ""
+        if unlike:
+            raise InputError(f"{path.name} {unlike}, unlike most masks. Save it as they are saved.")
+
+
+def _read(path: Path, background: int | None, is_given: bool) -> Pixels:
+    return read_pixels(path, background if is_given else None)
+
+
+@dataclass
+class _Survey:
+    """What the masks hold between them. Its size does not grow with theirs."""
+
+    read: int = 0
+    photos: list[Path] = field(default_factory=list)
+    alpha: int = 0
+    smoothed: int = 0
+    several: int = 0  # with hard edges and more than two values
+    values: set[int] = field(default_factory=set)  # of those with hard edges
+    shades: set[int] = field(default_factory=set)  # the backgrounds of the others
+    beside_others: set[int] = field(default_factory=set)  # the values in a mask with more than two
+    borders: list[dict[int, float]] = field(default_factory=list)  # of those that are not flat
+    plateaus: set[float] = field(default_factory=set)
+    contrast: float = 0
+    last_entry: int | None = None
+
+    def add(self, pixels: Pixels, summary: Summary) -> None:
+        self.read += 1
+        self.alpha += pixels.is_alpha
+        self.smoothed += summary.is_smoothed
+        (self.shades if summary.is_smoothed else self.values).update(summary.values)
+        if len(summary.values) > 2:
+            self.several += 1
+            self.beside_others |= summary.values
+        if not summary.is_flat:
+            self.borders.append(summary.border)
+        self.plateaus.update(level for level in summary.plateaus if level >= NOISE)
+        self.contrast = max(self.contrast, summary.contrast)
+        if pixels.last_entry is not None:
+            self.last_entry = pixels.last_entry
+
+
+def decide(images: Mapping[Path, Path], background: Value | None, void: Value | None) -> Convention:
+    """Survey the masks, each given with its image, and refuse a set that can be read in two ways."""
+    is_alpha = str(background).lower() == "transparent"
+    given = None if background is None else 0 if is_alpha else _parsed(background, "--mask-background")
+    given_void = None if void is None or str(void).lower() == "none" else _parsed(void, "--mask-void")
+    seen = _survey(images, given, is_alpha)
+    if not seen.read:
+        return Convention()
+    is_smoothed = seen.smoothed > 0 and seen.smoothed >= seen.several
+    chosen = _background(seen) if given is None else _present(given, seen, "--mask-background")
+    objects = {value for value in seen.values if value >= 0} - {chosen}
+    if given_void is not None:
+        voided = _present(given_void, seen, "") if given_void != chosen else None
+        if voided is None:
+            raise InputError(f"{_named(chosen)} is the masks' background, so it cannot be their --mask-void.")
+    else:
+        voided = None if void is not None or is_smoothed else _void(objects, seen)
+    if is_smoothed and 0 < seen.contrast < NOISE:
+        raise InputError(
+            f"The masks are JPEG files with no value above {seen.contrast:g}, which that format does not "
+            "keep. Save them as PNG."
+        )
+    threshold = (min(seen.plateaus, default=0) or max(seen.contrast, 2 * NOISE)) / 2
+    is_open = void is None and voided is None and len(objects) < 2
+    note = _note(seen, chosen, objects - {voided}, voided, threshold if is_smoothed else None)
+    if note and len(images) > SURVEYED:
+        note += f" That was judged from {SURVEYED} of them."
+    undecided = frozenset([*_WHITES, VOC_VOID] if is_open else [])
+    return Convention(chosen, voided, threshold, is_smoothed, is_alpha, given is not None, undecided, note)
+
+
+def _survey(images: Mapping[Path, Path], background: int | None, is_alpha: bool) -> _Survey:
+    seen = _Survey()
+    compared = []
+    for path in spread(sorted(images), SURVEYED):
+        try:
+            pixels = _read(path, background, not is_alpha)
+        except InputError:  # it is reported when its image is read
+            continue
+        if pixels.has_two_backgrounds and background is None:
+            raise InputError(
+                f"{path.name} has transparent pixels and black ones, and either may be its background. Give "
+                "--mask-background transparent, or black for both."
+            )
+        summary = summarise(pixels)
+        if len(compared) < 5 and (summary.is_smoothed or len(summary.values) > 2):
+            with suppress(InputError, ValueError):
+                compared.append(is_copy(path, images[path]))
+        if summary.is_photo:
+            seen.photos.append(path)
+        else:
+            seen.add(pixels, summary)
+    if len(seen.photos) > seen.read / 4 or 2 * sum(compared) > len(compared):
+        example = min(seen.photos or images)
+        raise InputError(
+            f"The files in {example.parent} are photos or the images again, not masks: see {example.name}. "
+            "Give --masks the folder of masks, in which the background and each object have one flat colour."
+        )
+    return seen
+
+
+def _parsed(value: Value, option: str) -> int:
+    if str(value).isdecimal() and int(value) < COLOUR:
+        return int(value)
+    try:
+        return colour_value(*ImageColor.getrgb(str(value))[:3])
+    except ValueError as error:
+        raise InputError(
+            f"{option} must be a grey level or class id such as 255, or a colour such as white or "
+            f"'#ff0000', not {value!r}."
+        ) from error
+
+
+def _present(value: int, seen: _Survey, required_by: str) -> int:
+    """Find the value that the user means: 255 is also white in 16 bits, and a palette's last entry."""
+    held = seen.values | seen.shades
+    if value == 255 and 65535 in held and (value not in held or required_by):
+        return 65535
+    if value == 255 and value not in held and seen.last_entry is not None:
+        return seen.last_entry
+    if required_by and value not in held and not seen.smoothed:
+        raise InputError(f"{required_by} is {_named(value)}, and the masks hold only {_listed(held)}.")
+    return value
+
+
+def _background(seen: _Survey) -> int:
+    """Take black, as is customary, unless another value fills the masks' borders."""
+    held = seen.values | seen.shades
+    if 0 in held and (not seen.borders or any(0 < value <= _SMALL_ID for value in seen.values)):
+        return 0
+    shares = Counter[int]()
+    for border in seen.borders:
+        shares.update({value: share / len(seen.borders) for value, share in border.items()})
+    if shares[0] >= 0.4:
+        return 0
+    commonest = max(shares or held, key=shares.__getitem__)
+    share = shares[commonest]
+    if seen.shades:  # JPEG moves a colour by a level or two, from one file to the next
+        share = sum(x for value, x in shares.items() if distance(np.array([value]), commonest)[0] < NOISE)
+    if share >= (0.9 if 0 in held else 0.6):
+        return commonest
+    raise InputError(
+        f"The masks' background is not known: they hold {_listed(held)}, and none of these clearly "
+        "surrounds the rest. Give --mask-background."
+    )
+
+
+def _void(objects: set[int], seen: _Survey) -> int | None:
+    """Tell a void value, which is neither object nor background, from one more class."""
+    if VOC_VOID in objects:
+        return VOC_VOID
+    if len(objects) < 2 or seen.alpha:
+        return None
+    *ids, top = sorted(objects)
+    if top >= COLOUR:
+        if seen.last_entry is None or len(objects) > 250:
+            return None
+        top = seen.last_entry
+        is_id_map = True
+    elif top not in _WHITES or np.ptp(np.diff([0, *ids, top])) <= 1:  # classes spread evenly up to white
+        return None
+    else:
+        is_id_map = ids[0] <= _SMALL_ID and ids[-1] < 0.8 * top
+    if is_id_map and top in seen.beside_others:
+        return top
+    raise InputError(
+        f"The masks hold {_listed(objects)}, so {_named(top)} may be an object, or a void that counts neither "
+        f"way. Give --mask-void none, or --mask-void {top if top < COLOUR else 255}."
+    )
+
+
+def _named(value: int) -> str:
+    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
+
+
+def _listed(values: Collection[int]) -> str:
+    names = [_named(value) for value in sorted(values)]
+    if len(names) > 5:
+        return f"{len(names):,} values from {names[0]} to {names[-1]}"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def _note(seen: _Survey, background: int, objects: set[int], void: int | None, threshold: float | None) -> str:
+    colour = {0: "0 (black)", 255: "255 (white)"}.get(background, _named(background))
+    if 2 * seen.alpha > seen.read:
+        colour = "opaque" if background else "transparent"
+    if threshold is not None:
+        marked = f"their edges are smoothed or lossy, so the object is what differs from it by {threshold:g} or more"
+    elif objects:
+        marked = f"{_listed(objects)} {'mark' if len(objects) > 1 else 'marks'} the object"
+    else:
+        marked = "nothing marks an object"
+    note = f"In the masks, the background is {colour}, and {marked}."
+    if void is not None:
+        note += f" The value {_named(void)} is void, and counts neither way."
+    is_inverted = [border.get(background, 0) < 0.05 and max(border.values()) > 0.95 for border in seen.borders]
+    if threshold is None and any(is_inverted):
+        note += f" In {sum(is_inverted):,} of them the background is not at the border: see that none is inverted."
+    return note
