@@ -2,10 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,11 +20,18 @@ from xaibook.datasets.images import (
     mask_tensor,
     open_image,
 )
-from xaibook.datasets.matching import ImageNames, class_numbers, find_boxes, find_masks, read_labels
+from xaibook.datasets.matching import ImageNames, class_numbers, find_masks, read_labels, storable
+from xaibook.datasets.regions import (
+    ANNOTATION_SUFFIXES,
+    BoxFormat,
+    BoxUnits,
+    holds_outlines,
+    read_boxes,
+    read_outlines,
+)
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.errors import InputError
 
-T = TypeVar("T")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 # EXIF's quarter turns: after x and y are swapped, which of them run backwards.
 _BACKWARDS = {5: (), 6: ("x",), 7: ("x", "y"), 8: ("y",)}
@@ -48,26 +54,31 @@ def load(
     boxes: str | None = None,
     labels: str | None = None,
     classes: int | None = None,
+    box_format: BoxFormat | None = None,
+    box_units: BoxUnits | None = None,
 ) -> Dataset:
     if channels not in (1, 3):
         raise InputError(f"Image files give 1 channel or 3, not {channels}. Pass a list of Sample instead.")
     given = {"masks": masks, "boxes": boxes, "labels": labels}
     sources = {kind: Path(path).expanduser() for kind, path in given.items() if path is not None}
     excluded = {path.resolve() for path in sources.values()} - {root.resolve()}
-    files = _image_files(root, excluded, sources.get("masks"))
+    outlined = masks is not None and holds_outlines(sources["masks"])
+    files = _image_files(root, excluded, None if outlined else sources.get("masks"))
     names = ImageNames(files)
     notes: list[str] = []
-    regions = [
-        _matched(find(sources[kind], names), names, kind, sources[kind], notes)
-        for kind, find in {"masks": find_masks, "boxes": find_boxes}.items()
-        if kind in sources
-    ]
+    regions = []
+    if outlined:
+        regions.append(read_outlines(sources["masks"], names, notes, box_units))
+    elif masks is not None:
+        regions.append(names.match(find_masks(sources["masks"], names), "masks", sources["masks"], notes))
+    if boxes is not None:
+        regions.append(read_boxes(sources["boxes"], names, notes, box_format, box_units))
     if labels is None:
         class_of = {name: name.partition("/")[0] for name in files if "/" in name}
         class_names = set(class_of.values())
     else:
         listed = read_labels(sources["labels"])
-        class_of = _matched(listed, names, "labels", sources["labels"], notes)
+        class_of = names.match(listed, "labels", sources["labels"], notes)
         class_names = set(listed.values())
     numbers = class_numbers(class_names, classes, folders=labels is None)
     if numbers is None:
@@ -94,16 +105,11 @@ def load(
             raise BadAnnotation(" ".join(problems), sample)
         return sample
 
-    with_boxes = sources.get("boxes", root.parent).resolve() == root.resolve()
+    with_boxes = any(path.resolve() == root.resolve() for path in sources.values())
     skipped = dict(_skipped(root, root, set(files.values()), excluded, with_boxes))
     titles = {number: title for title, number in (numbers or {}).items() if not title.isdigit()}
     dataset = Dataset(storable(root.resolve().name), shuffled(files), read, labels=numbered)
     return replace(dataset, class_titles=titles, skipped=skipped, notes=tuple(notes))
-
-
-def storable(name: str) -> str:
-    """Escape the bytes of a file's name that are no text, which nothing could store or print."""
-    return name.encode(errors="backslashreplace").decode()
 
 
 def _image_files(root: Path, excluded: Collection[Path], masks: Path | None) -> dict[str, Path]:
@@ -123,7 +129,11 @@ def _skipped(
 ) -> Iterator[tuple[str, str]]:
     for path in sorted(folder.iterdir()):
         name = storable(path.relative_to(root).as_posix())
-        if path in used or path.resolve() in excluded or (with_boxes and path.suffix.lower() == ".xml"):
+        if (
+            path in used
+            or path.resolve() in excluded
+            or (with_boxes and path.suffix.lower() in ANNOTATION_SUFFIXES)
+        ):
             continue
         if path.name.startswith(".") or path.name.lower() in _CLUTTER:
             yield name, "It is hidden, or belongs to the operating system."
@@ -136,35 +146,6 @@ def _skipped(
                 yield from _skipped(root, path, used, excluded, with_boxes)
             except PermissionError:
                 yield f"{name}/", "There is no permission to read it."
-
-
-def _matched(
-    entries: Mapping[str, T], names: ImageNames, kind: str, path: Path, notes: list[str]
-) -> dict[str, T]:
-    """Key `entries` by image id, and add to `notes` what is left over on either side."""
-    by_id: dict[str, T] = {}
-    spellings: dict[str, str] = {}
-    strays = []
-    for written, entry in entries.items():
-        if not (images := names.find(storable(written), path.name)):
-            strays.append(storable(written))
-        for name in images:
-            if by_id.setdefault(name, entry) != entry:
-                raise InputError(
-                    f"In {path.name}, both {spellings[name]!r} and {written!r} stand for {name!r}. Keep one."
-                )
-            spellings[name] = written
-    if not by_id:
-        first = f"The first is for {strays[0]!r}" if strays else "It lists none"
-        raise InputError(
-            f"None of the {kind} in {path} belongs to an image. {first}, and the first image is "
-            f"{min(names.ids)!r}. Give each the name of its image."
-        )
-    if strays:
-        notes.append(f"{len(strays):,} of the {kind} name no image in the folder, such as {strays[0]!r}.")
-    if missing := names.ids - by_id.keys():
-        notes.append(f"The {kind} leave out {len(missing):,} of the images, such as {min(missing)!r}.")
-    return by_id
 
 
 def _warn_if_dark(image: Image.Image) -> None:
