@@ -203,7 +203,7 @@ def test_no_image_is_held_after_its_turn(tmp_path, monkeypatch):
         return image
 
     read, held = [], []
-    monkeypatch.setattr("xaibook.datasets.folder.image_tensor", watched)
+    monkeypatch.setattr("xaibook.datasets.depth.image_tensor", watched)
     xb.audit_report(red_detector(), **make_files(tmp_path, numbered(30)), **CHEAP)
     assert len(held) > 30
     assert max(held) <= 10  # the first, the one at hand, and the six examples

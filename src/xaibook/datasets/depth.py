@@ -108,7 +108,9 @@ def _read_tiff(path: Path) -> tuple[np.ndarray, int]:
         page = tiff.pages.first
         check_pixels(path.name, page.imagewidth, page.imagelength)
         if page.samplesperpixel > 4:
-            raise InputError(f"{path.name} has {page.samplesperpixel} bands, and 4 is the most. Pass Samples.")
+            raise InputError(
+                f"{path.name} has {page.samplesperpixel} bands, and 4 is the most. Pass Samples."
+            )
         orientation = int(page.tags.valueof("Orientation", 1))
         if page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor in tifffile.TIFF.UNPREDICTORS:
             pixels = page.asarray()
@@ -140,7 +142,9 @@ class Depth:
         image = bands[0]
         white = self.whites.get(stored.kind, _FULL_RANGE.get(stored.kind))
         if white is None:
-            raise InputError(f"{path.name} holds {stored.kind} values, unlike most images. Save it as they are.")
+            raise InputError(
+                f"{path.name} holds {stored.kind} values, unlike most images. Save it as they are."
+            )
         is_customary = white == _FULL_RANGE.get(stored.kind)
         if is_customary and stored.reader == "pillow" and channels != 4 and image.mode != "I":
             return image_tensor(image, size, channels), image
@@ -152,11 +156,15 @@ class Depth:
         for band, top in zip(values, whites, strict=True):
             _check_range(band, top, stored, path)
             # One band at a time, since Pillow would multiply the colours by a fourth.
-            plain = Image.fromarray(band if top == 255 and band.dtype == np.uint8 else band.astype(np.float32))
+            plain = Image.fromarray(
+                band if top == 255 and band.dtype == np.uint8 else band.astype(np.float32)
+            )
             resized.append(np.asarray(plain.resize(width_height(size), Image.Resampling.BILINEAR), "f") / top)
         pixels = torch.from_numpy(np.stack(resized)).clamp(0, 1)
         if channels == 1 and len(pixels) == 3:
-            pixels = torch.tensordot(torch.tensor([[0.299, 0.587, 0.114]]), pixels, 1).clamp(0, 1)  # as Pillow
+            pixels = torch.tensordot(torch.tensor([[0.299, 0.587, 0.114]]), pixels, 1).clamp(
+                0, 1
+            )  # as Pillow
         return pixels.expand(channels, -1, -1).contiguous(), image
 
 
@@ -219,7 +227,9 @@ def survey(files: Sequence[Path], channels: int, white: float | None) -> Depth:
             continue
         depth.whites[kind] = _white(kind, tops[kind])
         if kind not in _FULL_RANGE:
-            depth.notes.append(f"In the {kind} images, white is taken as {depth.whites[kind]:g}. See --white.")
+            depth.notes.append(
+                f"In the {kind} images, white is taken as {depth.whites[kind]:g}. See --white."
+            )
         elif highlights[kind] <= _FULL_RANGE[kind] * (_DARK if kind == "8-bit" else 1 / 4):
             depth.notes.append(
                 f"The {kind} images are dark: nearly all their values are at most {highlights[kind]:.0f}, and "

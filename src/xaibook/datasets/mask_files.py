@@ -30,7 +30,9 @@ def distance(values: np.ndarray, origin: int) -> np.ndarray:
     furthest = np.zeros_like(values)
     for shift in (16, 8, 0):
         channel = np.where(values >= COLOUR, values >> shift & 255, values)
-        furthest = np.maximum(furthest, np.abs(channel - (origin >> shift & 255 if origin >= COLOUR else origin)))
+        furthest = np.maximum(
+            furthest, np.abs(channel - (origin >> shift & 255 if origin >= COLOUR else origin))
+        )
     return furthest
 
 
@@ -46,9 +48,14 @@ class Pixels:
 def read_pixels(path: Path, background: int | None = None) -> Pixels:
     """Decode a mask. With a `background`, transparent pixels take that value."""
     image = open_image(path, upright=True)
-    is_lossy = image.format in ("JPEG", "MPO", "AVIF") or image.info.get("compression") in ("jpeg", "tiff_jpeg")
+    is_lossy = image.format in ("JPEG", "MPO", "AVIF") or image.info.get("compression") in (
+        "jpeg",
+        "tiff_jpeg",
+    )
     if image.mode in ("F", "I") or image.mode.startswith("I;16"):
-        values = np.nan_to_num(np.asarray(image), nan=-1).clip(None, COLOUR // 2 if image.mode in "FI" else None)
+        values = np.nan_to_num(np.asarray(image), nan=-1).clip(
+            None, COLOUR // 2 if image.mode in "FI" else None
+        )
         is_shares = image.mode == "F" and values.max() <= 1 and (values % 1).any()
         return Pixels((values * 255 if is_shares else values).round().astype(np.int32), is_lossy)
     if image.mode in ("1", "L") and not image.has_transparency_data:
@@ -56,7 +63,9 @@ def read_pixels(path: Path, background: int | None = None) -> Pixels:
     red, green, blue, alpha = map(np.asarray, image.convert("RGBA").split())
     values = red
     if (is_coloured := (red != green) | (red != blue)).any():
-        values = np.where(is_coloured, COLOUR + (red.astype(np.int32) << 16 | green.astype(np.int32) << 8 | blue), red)
+        values = np.where(
+            is_coloured, COLOUR + (red.astype(np.int32) << 16 | green.astype(np.int32) << 8 | blue), red
+        )
     if not alpha.all():
         if background is not None:
             return Pixels(np.where(alpha > 0, values.astype(np.int32), background), is_lossy)

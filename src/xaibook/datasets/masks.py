@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import ImageColor
 
 from xaibook.datasets.annotations import Annotation
-from xaibook.datasets.images import spread
+from xaibook.datasets.images import IMAGE_SUFFIXES, find_files, spread
 from xaibook.datasets.mask_files import (
     COLOUR,
     NOISE,
@@ -23,10 +24,12 @@ from xaibook.datasets.mask_files import (
     read_pixels,
     summarise,
 )
+from xaibook.datasets.matching import ImageNames, Readers
 from xaibook.errors import InputError
 
 SURVEYED = 500  # masks: any other that contradicts them is refused when it is read
 _SMALL_ID = 20  # so dark that no one would draw a class with it
+_RANKS = {".png": 1, ".jpg": -1, ".jpeg": -1}
 _WHITES = (255, 65535)
 Value = int | str  # a grey level or class id, or a colour such as "white" or "#ff0000"
 
@@ -37,13 +40,13 @@ class Convention:
     void: int | None = None
     threshold: float = 255 / 2  # how far from the background a pixel of a smoothed mask's object is
     is_smoothed: bool = False
-    is_alpha: bool = False
-    is_background_given: bool = False
+    is_alpha: bool = False  # most of the masks mark their object by transparency
+    transparent_as: int | None = None  # the background, if the user names a colour for it
     undecided: frozenset[int] = frozenset()  # would-be voids, if the survey met no mask with class ids
     note: str = ""
 
     def read(self, path: Path) -> Annotation:
-        pixels = _read(path, self.background, self.is_background_given and not self.is_alpha)
+        pixels = read_pixels(path, self.transparent_as)
         summary = summarise(pixels)
         self._check(path, pixels, summary)
         values = pixels.values
@@ -73,10 +76,6 @@ class Convention:
             unlike = ""
         if unlike:
             raise InputError(f"{path.name} {unlike}, unlike most masks. Save it as they are saved.")
-
-
-def _read(path: Path, background: int | None, is_given: bool) -> Pixels:
-    return read_pixels(path, background if is_given else None)
 
 
 @dataclass
@@ -112,7 +111,29 @@ class _Survey:
             self.last_entry = pixels.last_entry
 
 
-def decide(images: Mapping[Path, Path], background: Value | None, void: Value | None) -> Convention:
+def find_masks(
+    folder: Path, names: ImageNames, notes: list[str], background: Value | None, void: Value | None
+) -> Readers:
+    """Match a folder's mask images to the images, and add how they are read to `notes`."""
+    if not folder.is_dir():
+        raise InputError(f"There is no folder at {folder}. Check the path.")
+    files = find_files(folder, (*IMAGE_SUFFIXES, ".gif"))
+    by_stem = {}
+    # Of several with one name, the mask is the one that says so, or else the PNG, or else not the JPEG.
+    for path in sorted(
+        files, key=lambda file: (file.stem.endswith("_mask"), _RANKS.get(file.suffix.lower(), 0))
+    ):
+        stem = path.relative_to(folder).with_suffix("").as_posix()
+        by_stem[stem if names.find(stem, folder.name) else stem.removesuffix("_mask")] = path
+    paths = names.match(by_stem, "masks", folder, notes)
+    if unread := sorted(set(files).difference(by_stem.values())):
+        notes.append(f"Skipped files that share a mask's name: {len(unread):,}, such as {unread[0].name!r}.")
+    convention = _decide({path: names.files[name] for name, path in paths.items()}, background, void)
+    notes += filter(None, [convention.note])
+    return {name: partial(convention.read, path) for name, path in paths.items()}
+
+
+def _decide(images: Mapping[Path, Path], background: Value | None, void: Value | None) -> Convention:
     """Survey the masks, each given with its image, and refuse a set that can be read in two ways."""
     is_alpha = str(background).lower() == "transparent"
     given = None if background is None else 0 if is_alpha else _parsed(background, "--mask-background")
@@ -140,7 +161,10 @@ def decide(images: Mapping[Path, Path], background: Value | None, void: Value | 
     if note and len(images) > SURVEYED:
         note += f" That was judged from {SURVEYED} of them."
     undecided = frozenset([*_WHITES, VOC_VOID] if is_open else [])
-    return Convention(chosen, voided, threshold, is_smoothed, is_alpha, given is not None, undecided, note)
+    painted = None if is_alpha or given is None else chosen
+    return Convention(
+        chosen, voided, threshold, is_smoothed, 2 * seen.alpha > seen.read, painted, undecided, note
+    )
 
 
 def _survey(images: Mapping[Path, Path], background: int | None, is_alpha: bool) -> _Survey:
@@ -148,7 +172,7 @@ def _survey(images: Mapping[Path, Path], background: int | None, is_alpha: bool)
     compared = []
     for path in spread(sorted(images), SURVEYED):
         try:
-            pixels = _read(path, background, not is_alpha)
+            pixels = read_pixels(path, None if is_alpha else background)
         except InputError:  # it is reported when its image is read
             continue
         if pixels.has_two_backgrounds and background is None:
@@ -254,7 +278,9 @@ def _listed(values: Collection[int]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def _note(seen: _Survey, background: int, objects: set[int], void: int | None, threshold: float | None) -> str:
+def _note(
+    seen: _Survey, background: int, objects: set[int], void: int | None, threshold: float | None
+) -> str:
     colour = {0: "0 (black)", 255: "255 (white)"}.get(background, _named(background))
     if 2 * seen.alpha > seen.read:
         colour = "opaque" if background else "transparent"
@@ -267,7 +293,9 @@ def _note(seen: _Survey, background: int, objects: set[int], void: int | None, t
     note = f"In the masks, the background is {colour}, and {marked}."
     if void is not None:
         note += f" The value {_named(void)} is void, and counts neither way."
-    is_inverted = [border.get(background, 0) < 0.05 and max(border.values()) > 0.95 for border in seen.borders]
+    is_inverted = [
+        border.get(background, 0) < 0.05 and max(border.values()) > 0.95 for border in seen.borders
+    ]
     if threshold is None and any(is_inverted):
         note += f" In {sum(is_inverted):,} of them the background is not at the border: see that none is inverted."
     return note
