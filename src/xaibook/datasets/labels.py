@@ -8,11 +8,16 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from xaibook.datasets.annotations import read_text
+from xaibook.datasets.annotations import read_csv, read_text
 from xaibook.datasets.imagenet import indices_by_name
+from xaibook.datasets.matching import FILE_HEADINGS, ImageNames
 from xaibook.errors import InputError, describe
 
 IMAGENET = "imagenet"
+_LABEL_HEADINGS = (
+    *("labelid", "classid", "classindex", "label", "class", "target"),
+    *("labels", "labelname", "classname", "category", "y"),
+)
 _FIX = "Give the model's classes in order with --class-names."
 # What pandas, R, SQL and spreadsheets write in an empty cell.
 _MISSING = re.compile(r"|#?n/?a|<na>|-?nan|null|\\n|#[a-z/0]+[!?]|[-\u2013\u2014?.]+", re.IGNORECASE)
@@ -68,7 +73,55 @@ def _read_names(path: Path) -> list[str]:
     return [str(name) for name in names]
 
 
-def number_labels(
+def find_labels(
+    table: Path | None, images: ImageNames, notes: list[str], classes: int | None, names: Sequence[str] | None
+) -> tuple[dict[str, int], dict[int, str]]:
+    """Return each image's class, from `table` or else from its folder, and the classes' titles.
+
+    Folders that cannot be numbered give no labels, since an audit of predictions needs none. The last of
+    `notes` then says why.
+    """
+    if table:
+        listed = _read_table(table)
+        written = images.match(listed, "labels", table, notes)
+    else:
+        listed = written = {image: image.partition("/")[0] for image in images.files if "/" in image}
+    try:
+        numbers, note = _number_labels(set(listed.values()), classes, names, folders=not table)
+    except InputError as error:
+        if table:
+            raise
+        notes.append(f"{error} Until then, no image has a label.")
+        return {}, {}
+    labels = {image: numbers[label] for image, label in written.items() if label in numbers}
+    if table and (blank := written.keys() - labels.keys()):
+        example = f"{min(blank)!r}, marked {written[min(blank)]!r}"
+        notes.append(f"The labels give no class to {len(blank):,} of the images, such as {example}.")
+    if not table and written and (loose := images.ids - written.keys()):
+        notes.append(
+            f"{len(loose):,} of the images are in no class folder and have no label, such as {min(loose)!r}."
+        )
+    notes += filter(None, [note])
+    if names is not None and names != IMAGENET:
+        return labels, dict(enumerate(names))
+    return labels, {number: label for label, number in sorted(numbers.items()) if _number(label) != number}
+
+
+def _read_table(path: Path) -> dict[str, str]:
+    """Read each label by the name of its image, both as the file writes them."""
+    labels: dict[str, str] = {}
+    for line, cells in read_csv(path, {"file": FILE_HEADINGS, "label": _LABEL_HEADINGS}):
+        name = cells["file"]
+        label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(cells["label"].split()))
+        if name and label and labels.setdefault(name, label) != label:
+            raise InputError(
+                f"{path.name}, line {line}: {name!r} is labelled {label!r} here and {labels[name]!r} above. "
+                "Keep one label for each image."
+            )
+    return labels
+
+
+def _number_labels(
     written: Collection[str], classes: int | None, names: Sequence[str] | None, *, folders: bool
 ) -> Numbering:
     """Decide the class of each label in a set, or raise an InputError if there are two readings or none."""
@@ -203,10 +256,3 @@ def _named(labels: Sequence[str], classes: int | None, kind: str) -> Numbering:
             f"{classes:,} classes. {_FIX}"
         )
     return alphabetical
-
-
-def titles(numbers: Mapping[str, int], names: Sequence[str] | None) -> dict[int, str]:
-    """Name each class for a report, where more than its number is known."""
-    if names is not None and names != IMAGENET:
-        return dict(enumerate(names))
-    return {number: label for label, number in sorted(numbers.items()) if _number(label) != number}
