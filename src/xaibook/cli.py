@@ -8,13 +8,15 @@ import warnings
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 import typer
 
 from xaibook import papers, paths
 from xaibook.errors import DataMissing, InputError, XaibookError, unknown
 from xaibook.models.allocator import keep_freed_memory
+from xaibook.own import commands as own_commands
+from xaibook.own.commands import Device
 
 app = typer.Typer(
     help="Heatmaps on Trial: audit your own model, build the book, rerun its chapters and check its results.",
@@ -23,12 +25,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(own_commands.audit)
+app.command()(own_commands.explain)
 data_app = typer.Typer(help="See and obtain the data sets.", no_args_is_help=True)
 app.add_typer(data_app, name="data")
 
 Profile = Annotated[str, typer.Option(help="quick, book or paper.")]
 Repeated = list[str] | None
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -36,49 +39,6 @@ def options(version: Annotated[bool, typer.Option("--version", help="Print the v
     if version:
         print(f"xaibook {metadata.version('xaibook')}")
         raise typer.Exit
-
-
-@app.command()
-def audit(
-    model: Annotated[str, typer.Argument(help="A timm name, or module:function that returns your network.")],
-    folder: Annotated[Path, typer.Argument(help="The images, flat or one folder a class.")],
-    out: Annotated[Path, typer.Option(help="The folder for scores.csv and report.html.")],
-    weights: Annotated[Path | None, typer.Option(help="Safetensors or a state dict.")] = None,
-    masks: Annotated[Path | None, typer.Option(help="A folder of PNGs, or a COCO JSON.")] = None,
-    boxes: Annotated[Path | None, typer.Option(help="A folder of VOC XML files, or a CSV.")] = None,
-    labels: Annotated[Path | None, typer.Option(help="A CSV with the columns file and label.")] = None,
-    methods: Annotated[
-        Repeated, typer.Option("--method", help="From `xaibook list`, or default. Repeatable.")
-    ] = None,
-    metrics: Annotated[Repeated, typer.Option("--metric", help="Likewise.")] = None,
-    targets: Annotated[
-        Literal["predicted", "label"] | None,
-        typer.Option("--target", help="The class to explain: the prediction, or with --labels the label."),
-    ] = None,
-    n: Annotated[int | None, typer.Option("--images", min=1, help="Use a fair sample of this many.")] = None,
-    size: Annotated[int | None, typer.Option(min=8, max=4096, help="The model's input side.")] = None,
-    mean: Annotated[str | None, typer.Option(help="Its normalisation, as 0.5 or 0.5,0.4,0.4.")] = None,
-    std: Annotated[str | None, typer.Option(help="Likewise.")] = None,
-    layer: Annotated[str | None, typer.Option(help="The layer that a CAM reads.")] = None,
-    layout: Annotated[Literal["NCHW", "NHWC"] | None, typer.Option(help="That layer's layout.")] = None,
-    seed: Annotated[int, typer.Option(help="It fixes every random draw.")] = 0,
-    device: Device = "auto",
-    batch_size: Annotated[int | None, typer.Option(min=1, help="By default it suits the device.")] = None,
-) -> None:
-    """Find out which explanation methods beat the controls on your model and your images."""
-    # The options have the names of `audit_report`'s arguments. They are checked before its slow import.
-    given: dict[str, Any] = locals() | {"mean": _numbers("--mean", mean), "std": _numbers("--std", std)}
-    from xaibook.own.run import audit_report
-
-    report = audit_report(data=given.pop("folder"), **given)
-    print(f"\n{report.finding}\n\nReport: {out / 'report.html'}\nScores: {out / 'scores.csv'}")
-
-
-def _numbers(option: str, text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(word) for word in text.split(",")]
-    except ValueError as error:
-        raise InputError(f"{option} takes numbers separated by commas, not {text!r}.") from error
 
 
 @app.command()

@@ -96,7 +96,7 @@ def _check_grid(model: Model, file: Path, size: tuple[int, int]) -> None:
     if (height, width) != size and height * width == size[0] * size[1]:
         raise InputError(
             f"The weights fit the images as they are, and also a grid of another shape. Give the size that "
-            f"the model was trained at: --size {height} {width} or --size {size[0]} {size[1]}."
+            f"the model was trained at: --size {height}x{width} or --size {size[0]}x{size[1]}."
         )
 
 

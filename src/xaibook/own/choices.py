@@ -16,6 +16,21 @@ from xaibook.models.model import Model
 
 DEFAULT = "default"
 _PATCHES = 14  # a side. Single pixels would let speckle, which no model has seen, decide the curves.
+_MAY_BE_DEFAULT = (
+    "saliency",
+    "integrated_gradients",
+    "smoothgrad",
+    "occlusion",
+    "grad_cam",
+    "rollout",
+    "attn_lrp",
+)
+
+
+def including(method: str, given: list[str] | None) -> list[str]:
+    """Add `method` to those that the command names, unless it is among them or among their defaults."""
+    names = given or [DEFAULT]
+    return names if method in names or (DEFAULT in names and method in _MAY_BE_DEFAULT) else [*names, method]
 
 
 def choose_methods(

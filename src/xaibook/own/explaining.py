@@ -46,7 +46,9 @@ def explain_folder(
 ) -> list[dict[str, Any]]:
     """Write each image's map to `out`, and return a record of each image. `loading` is `prepare`'s."""
     if out.expanduser().resolve().is_relative_to(folder.expanduser().resolve()):
-        raise InputError(f"{out} lies among the images, where overlays would pass for more. Choose another --out.")
+        raise InputError(
+            f"{out} lies among the images, where overlays would pass for more. Choose another --out."
+        )
     out = out.expanduser()
     finding = _read_finding(audited) if audited else None
     method, settings = _method(method, finding)
@@ -87,15 +89,27 @@ def explain_folder(
         if records:
             about = {"format_version": FORMAT_VERSION, "model": model, "method": method, "seed": seed}
             about |= {"settings": {**METHODS[method].defaults, **plan.methods[0].settings}}
-            write_index(out / INDEX, about | {"images": records, "skipped": dict(ready.dataset.skipped)}, files)
+            write_index(
+                out / INDEX, about | {"images": records, "skipped": dict(ready.dataset.skipped)}, files
+            )
     return records
 
 
 def _read_finding(path: Path) -> dict[str, Any]:
     path = path.expanduser()
     finding = read_index(path / FINDING if path.is_dir() else path)
-    if finding is None or not finding.keys() >= {"methods", "qualified", "recommended", "reason", "model", "loading", "seed"}:
-        raise InputError(f"{path} holds no {FINDING} of an audit. Give the folder that `xaibook audit` wrote.")
+    if finding is None or not finding.keys() >= {
+        "methods",
+        "qualified",
+        "recommended",
+        "reason",
+        "model",
+        "loading",
+        "seed",
+    }:
+        raise InputError(
+            f"{path} holds no {FINDING} of an audit. Give the folder that `xaibook audit` wrote."
+        )
     if finding["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} was written by {finding['generator']}, which is newer. Upgrade xaibook.")
     return finding
@@ -120,7 +134,9 @@ def _method(name: str | None, finding: Mapping[str, Any] | None) -> tuple[str, d
 
 def _explain(worker: Worker, sample: Sample, target: int | None) -> tuple[dict[str, Any], dict[str, bytes]]:
     # As in the audit, the pixels seed the random draws.
-    batch = worker.batch([replace(sample, id=fingerprint(sample.image))], [None if target is None else [target]])
+    batch = worker.batch(
+        [replace(sample, id=fingerprint(sample.image))], [None if target is None else [target]]
+    )
     (heatmap,) = worker.maps(worker.plan.methods[0], batch)
     if isinstance(heatmap, Score):
         raise (NotApplicable if heatmap.status == "not_applicable" else InputError)(heatmap.detail)

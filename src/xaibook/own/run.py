@@ -1,7 +1,6 @@
 """`audit_report`: choose, score, decide, and write the table, the page and the finding."""
 
 import os
-import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,6 @@ from xaibook.datasets.sample import Sample
 from xaibook.errors import InputError
 from xaibook.experiments.plan import Methods, Metrics, Plan, Targets, make_plan
 from xaibook.experiments.preparing import Prepared, first_sample, prepare
-from xaibook.files import check_writable, replacing
 from xaibook.models.anatomy import Layout
 from xaibook.models.devices import choose_batch_size
 from xaibook.models.loading import ModelLike
@@ -32,7 +30,7 @@ from xaibook.report.names import class_name
 from xaibook.settings import checked
 
 File = str | os.PathLike[str]
-IMAGE_OPTIONS = ("channels",)  # the folder's options that change its pixels
+IMAGE_OPTIONS = ("channels", "white")  # the folder's options that change its pixels
 
 
 @dataclass(frozen=True)
