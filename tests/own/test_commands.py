@@ -1,5 +1,6 @@
 """`xaibook audit` as a gate, and `xaibook explain`, on a network that looks for a red spot."""
 
+import inspect
 import json
 import shutil
 import sys
@@ -10,13 +11,13 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from typer.main import get_command
 from typer.testing import CliRunner
 
 import xaibook as xb
 from xaibook import cli
 from xaibook.datasets.regions import BoxFormat, BoxUnits
 from xaibook.models.model import OutputKind
+from xaibook.own import commands
 from xaibook.own.findings import LEAST_EFFECT
 from xaibook.own.scoring import Scorer
 
@@ -60,10 +61,10 @@ def audit(*words):
 
 
 def test_the_commands_offer_what_the_functions_take():
-    options = {option.name: option for option in get_command(cli.app).commands["audit"].params}
+    arguments = inspect.signature(commands.audit).parameters
     for name, kind in {"box_format": BoxFormat, "box_units": BoxUnits, "outputs": OutputKind}.items():
-        assert set(options[name].type.choices) == set(get_args(kind))
-    assert options["least_effect"].default == LEAST_EFFECT
+        assert get_args(arguments[name].annotation)[0] == kind | None
+    assert arguments["least_effect"].default == LEAST_EFFECT
 
 
 def test_require_sets_the_exit_status_by_the_finding(tmp_path):
@@ -141,7 +142,17 @@ def test_explain_repeats_the_very_maps_that_were_audited(tmp_path, monkeypatch):
     assert all(any(np.array_equal(heatmap, other) for other in scored["smoothgrad"]) for heatmap in maps)
     assert json.loads((tmp_path / "maps/maps.json").read_text())["settings"]["samples"] == 4
     with pytest.raises(xb.XaibookError, match="not the model that was audited"):
-        command("explain", "spot_net.py:other", "images", "--out", "maps", "--audited", "audit")
+        command(
+            "explain",
+            "spot_net.py:other",
+            "images",
+            "--out",
+            "maps",
+            "--audited",
+            "audit",
+            "--method",
+            "saliency",
+        )
 
 
 def test_explain_takes_the_recommended_method_and_leaves_a_readers_files_alone(tmp_path):
