@@ -27,7 +27,8 @@ from torch import nn
 
 def build(gain=12.0):
     conv, head = nn.Conv2d(3, 1, 1), nn.Linear(1, 2)
-    conv.load_state_dict({"weight": torch.tensor([1.0, -1, 0]).view(1, 3, 1, 1), "bias": torch.tensor([-0.5])})
+    redness = torch.tensor([1.0, -1, 0]).view(1, 3, 1, 1)
+    conv.load_state_dict({"weight": redness, "bias": torch.tensor([-0.5])})
     head.load_state_dict({"weight": torch.tensor([[-gain], [gain]]) * 16, "bias": torch.tensor([1.0, -1])})
     return nn.Sequential(conv, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head).eval()
 
