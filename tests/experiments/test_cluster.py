@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 from helpers import run, samples, small_vit
+from torch import nn
 
 import xaibook as xb
 from xaibook import paths
@@ -45,6 +46,15 @@ def address(tmp_path_factory):
         with Client(scheduler_file=folder / "scheduler.json", timeout=120, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=120)
         yield json.loads((folder / "scheduler.json").read_text())["address"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_workers_read_a_models_outputs_as_this_machine_does(address):
+    arguments = nn.Sequential(small_vit(), nn.Sigmoid()), "saliency", "deletion", samples()
+    remote = xb.audit(*arguments, scheduler=address, progress=False)
+    local = xb.audit(xb.load_model(small_vit(), outputs="multilabel"), *arguments[1:], progress=False)
+    assert set(remote["status"]) == {"ok"}
+    assert remote["value"].tolist() == pytest.approx(local["value"].tolist(), abs=1e-4)
 
 
 def test_a_chapter_runs_on_the_cluster(address, tmp_path):

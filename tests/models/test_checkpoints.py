@@ -13,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -121,6 +122,16 @@ def test_a_grid_that_the_weights_leave_open_is_asked_for(tmp_path):
 def test_a_bad_normalisation_or_size_is_refused(options, message):
     with pytest.raises(xb.XaibookError, match=message):
         xb.load_model(nn.Identity(), **options)
+
+
+def test_a_timm_folder_brings_its_class_names_and_has_its_normalisation_checked(tmp_path):
+    save_file(timm.create_model("test_resnet", num_classes=2).state_dict(), tmp_path / "model.safetensors")
+    config = {"architecture": "test_resnet", "label_names": ["good", "dent"]}
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    assert xb.load_model(tmp_path).class_names == ("good", "dent")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"pretrained_cfg": {"mean": [124, 116, 104]}}))
+    with pytest.raises(xb.XaibookError, match="0 to 255"):
+        xb.load_model(tmp_path)
 
 
 def test_a_name_from_a_recording_imports_nothing():

@@ -67,7 +67,7 @@ def prepare(
     shapes = _likely_shapes(loaded, stored, options.get("channels"))
     ready, shape, classes, notes = _first_that_fits(loaded, shapes)
     channels, height, width = shape
-    fitted = {
+    fitted: dict[str, Any] = {
         "size": height if height == width else (height, width),
         "channels": channels,
         "classes": classes,

@@ -108,7 +108,7 @@ def _checked_statistics(mean: Any, std: Any) -> list[list[float]]:
     except (TypeError, ValueError, RuntimeError):
         mean = std = []
     if not mean or len(mean) != len(std) or min(std) <= 0:
-        raise InputError("Give the mean and the std together, with as many values each, and the std above 0.")
+        raise InputError("Give the mean and the std together, as many numbers each, and the std above 0.")
     if not all(map(math.isfinite, mean + std)):
         raise InputError(f"--mean and --std must be finite numbers, not {mean} and {std}.")
     if max(map(abs, mean + std)) > 2:
@@ -145,7 +145,6 @@ def _named(
         weights = weights or (None if is_saved_whole and "architecture" not in config else own)
     if (config and "architecture" not in config) or _is_on_hub(name):
         model = load_transformers(name, weights, pretrained=pretrained, has_mean=has_mean)
-        model.is_read = not model.outputs and model.network.config.num_labels > 1  # type: ignore[union-attr]
     else:
         model = _from_timm(name, weights, size, config, pretrained=pretrained)
     if weights or not pretrained:
@@ -157,7 +156,7 @@ def _from_timm(
     name: str, weights: Path | None, size: tuple[int, int] | None, saved: dict[str, Any], *, pretrained: bool
 ) -> Model:
     _check_timm_name(name)
-    options = {**saved.get("model_args", {}), "pretrained_cfg_overlay": saved.get("pretrained_cfg")}
+    options = {**(saved.get("model_args") or {}), "pretrained_cfg_overlay": saved.get("pretrained_cfg")}
     architecture = name.removeprefix("timm/")
     usual = timm.get_pretrained_cfg("vit_base_patch16_224" if name == GOOGLE_VIT else architecture)
     if size and usual and usual.fixed_input_size:
@@ -176,13 +175,15 @@ def _from_timm(
                 network = create(pretrained=True)
         else:
             network = create(pretrained=False)
-    except (TypeError, AssertionError) as error:
+    except (TypeError, AssertionError, AttributeError) as error:
         raise InputError(
             f"{name} cannot be built for these weights or this size ({describe(error)}). Build it in a "
             "function, and give that as module:function."
         ) from error
     config = network.pretrained_cfg
-    statistics = [config["mean"], config["std"]]
+    statistics = (
+        _checked_statistics(config["mean"], config["std"]) if saved else [config["mean"], config["std"]]
+    )
     if len(config["mean"]) not in (1, config["input_size"][0]):  # those of colours do not fit other channels
         statistics = [[sum(values) / len(values)] for values in statistics]
     model = Model(network, name, *statistics)

@@ -71,7 +71,7 @@ class Model(nn.Module):
 
     @property
     def multilabel(self) -> bool:
-        return getattr(self.read_logits, "multilabel", False)
+        return self.outputs == "multilabel" or getattr(self.read_logits, "multilabel", False)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Turn the model's logits into its own probabilities: sigmoids if its labels are independent."""
@@ -96,7 +96,8 @@ class Model(nn.Module):
         """Hash the structure, the weights, the normalisation and how its outputs are read."""
         # A function's repr holds its address, which differs between runs.
         structure = [line.split(" at 0x")[0] for line in repr(self.network).splitlines()]
-        structure += [repr(self.read_logits)] if self.read_logits else []
+        if self.read_logits or self.outputs not in (None, "logits"):
+            structure.append(repr(self.read_logits or self.outputs))
         return fingerprint(structure, self.mean, self.std, *chain(*self.network.state_dict().items()))
 
 

@@ -59,6 +59,7 @@ def load_transformers(name: str, weights: Path | None, *, pretrained: bool, has_
         is_imagenet = len(names) == 1000 and names[0].startswith("tench") and names[-1].startswith("toilet")
         model.class_names = "imagenet" if is_imagenet else names
     model.outputs = "multilabel" if config.problem_type == "multi_label_classification" else None
+    model.is_read = not model.outputs and len(names) > 1
     return model
 
 
