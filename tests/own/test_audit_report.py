@@ -20,6 +20,7 @@ import xaibook as xb
 from xaibook.datasets.images import image_tensor
 from xaibook.models.model import Model
 from xaibook.own import run as own
+from xaibook.own.findings import Findings
 from xaibook.own.run import as_literal
 from xaibook.report import Scores
 from xaibook.store.table import COLUMNS
@@ -86,9 +87,11 @@ def test_the_command_finds_what_is_known_and_lists_what_it_skipped(tmp_path):
     (tmp_path / "net.py").write_text(NET)
     for name, content in {"cut.png": (tmp_path / "images/0.png").read_bytes()[:90], "Thumbs.db": b""}.items():
         (tmp_path / "images" / name).write_bytes(content)
-    done = run("audit", "net:build", "images", "--masks", "masks", "--out", "out", cwd=tmp_path)
+    # On 16 pixels a blur removes little, so even a perfect map leads by little.
+    options = ["--masks", "masks", "--out", "out", "--least-effect", "0.001"]
+    done = run("audit", "net:build", "images", *options, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    for words in ("Expected time: about", "Saliency beats the controls on 4 of 4 metrics", "change of fill"):
+    for words in ("Expected time: about", "\nUse ", "Files skipped: 1", "could not be read: 1"):
         assert words in done.stdout
     table = pd.read_csv(tmp_path / "out/scores.csv")
     assert list(table) == list(COLUMNS)
@@ -120,21 +123,21 @@ def test_a_method_that_ignores_the_model_is_not_recommended(tmp_path):
     def redness(model, images, targets):
         return images[:, 0] ** 4
 
-    files = make_files(tmp_path, numbered(12)) | {"metrics": ["ebpg", "randomisation"], "progress": False}
-    assert "no method beats the controls" in xb.audit_report(red_detector(), methods=noise, **files).finding
-    finding = xb.audit_report(red_detector(), methods=redness, **files).finding
-    assert finding.startswith("No method can be recommended")
-    assert "the maps of redness stay alike" in finding.lower()
+    files = make_files(tmp_path, numbered(12)) | {"least_effect": 0, "progress": False}
+    finding = xb.audit_report(red_detector(), methods=[noise, redness], **files).finding
+    assert finding.startswith("No method can be recommended: those that beat the controls")
+    assert "noise does not qualify: it is not shown to beat the controls" in finding
+    assert "redness does not qualify: it gives much the same map at random weights" in finding
 
 
 def test_the_direction_of_a_metric_is_that_of_its_scores(tmp_path):
     given = make_files(tmp_path, numbered(12)) | CHEAP | {"metrics": [("deletion", {"order": "least_first"})]}
-    found = xb.audit_report(red_detector(), **given)
+    found = xb.audit_report(red_detector(), **given, least_effect=0)
     better = Scores(found.table, "deletion", order="least_first").entry.better
     caption = found.sections["Against the controls"].caption
     assert caption.endswith(f"comparisons. {better.capitalize()} is better.")
     # Saliency ranks the red square first, so removing it last keeps the probability high.
-    assert ("Saliency beats the controls" in found.finding) == (better == "higher")
+    assert found.finding.startswith("Use Saliency") == (better == "higher")
 
 
 def test_names_and_formats_change_no_score(tmp_path):
@@ -276,6 +279,7 @@ def test_a_second_run_of_a_named_model_resumes_from_the_cache(tmp_path, monkeypa
         ({"methods": "grad_cam", "layer": "9"}, "Unknown layer"),
         ({"methods": [("grad_cam", {"pool": 2})], "layer": "9"}, "Unknown layer"),
         ({"targets": "label"}, "Give --labels"),
+        ({"least_effect": -1}, "least_effect must be a number of at least 0"),
         ({"mean": [0.5]}, "mean and the std together"),
     ],
 )
@@ -296,12 +300,29 @@ def test_the_examples_show_the_same_maps_whether_kept_or_made_again(tmp_path, mo
     assert kept == again
 
 
-@pytest.mark.parametrize(
-    ("metrics", "size", "fills"), [(None, 128, 2), (None, 130, 1), (["default", "deletion"], 130, 2)]
-)
-def test_on_large_images_deletion_gets_a_second_fill_only_by_name(tmp_path, metrics, size, fills):
-    files = make_files(tmp_path, numbered(1)) | CHEAP | {"metrics": metrics, "size": size}
-    found = xb.audit_report(red_detector(), **files)
-    counts = found.table.query("method == 'random'")["metric"].value_counts()
-    assert (counts["insertion"], counts["deletion"]) == (2, fills)
-    assert ("deletion had one fill" in found.sections["A change of fill"].html) == (fills == 1)
+def test_large_images_get_both_fills_too(tmp_path):
+    files = make_files(tmp_path, numbered(1)) | CHEAP | {"metrics": None, "size": 130}
+    counts = (
+        xb.audit_report(red_detector(), **files).table.query("method == 'random'")["metric"].value_counts()
+    )
+    assert (counts["insertion"], counts["deletion"]) == (2, 2)
+
+
+def test_a_network_whose_output_hardly_moves_gets_no_winner(tmp_path):
+    network = red_detector()
+    network[-1].weight.data /= 300  # the same maps, and a logit that red raises by about 0.01
+    files = make_files(tmp_path, numbered(10)) | CHEAP | {"metrics": "deletion", "least_effect": 0}
+    assert "recommended: the model's output hardly moves" in xb.audit_report(network, **files).finding
+
+
+def test_the_settings_in_the_decision_make_the_audited_maps(tmp_path):
+    data = make_files(tmp_path, numbered(1))
+    table = xb.audit_report(red_detector(), **data, metrics="ebpg", progress=False).table
+    methods = Findings(table).decision()["methods"]
+    assert methods["integrated_gradients"]["settings"]["steps"] == 6
+    pixels, mask = (torch.from_numpy(array.copy()) for array in scene(0))
+    for name in ("saliency", "integrated_gradients", "occlusion", "grad_cam"):
+        image = pixels.permute(2, 0, 1)[None] / 255
+        weights = xb.explain(red_detector(), image, name, **methods[name]["settings"])[0].abs()
+        share = float(weights[mask].sum() / weights.sum())
+        assert methods[name]["metrics"][0]["score"]["mean"] == pytest.approx(share, abs=1e-5)

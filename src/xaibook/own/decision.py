@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -73,16 +74,17 @@ def grounds(findings: "Findings") -> Iterator[str]:
     rejected: dict[str, list[str]] = {}
     for name in findings.ranked:
         if objections := findings.objections(name):
-            rejected.setdefault(", and ".join(objections), []).append(method_title(name))
+            predicate = ", and ".join(objection.removeprefix("it ") for objection in objections)
+            rejected.setdefault(predicate, []).append(method_title(name))
     for objection, titles in rejected.items():
-        verb = "do not qualify. For each," if titles[1:] else "does not qualify:"
+        verb = "do not qualify: each" if titles[1:] else "does not qualify: it"
         yield f"{listing(titles)} {verb} {objection}."
     if not findings.qualified:
         yield from _closest(findings)
 
 
 def omissions(findings: "Findings") -> Iterator[str]:
-    """Yield a line for each method that lacks some maps, and one for the files that were left out."""
+    """Yield a line for each method that lacks some maps, and for each kind of file that was left out."""
     for name in findings.methods:
         rows = findings.unscored[findings.unscored["method"] == name]
         title = method_title(name)
@@ -94,10 +96,10 @@ def omissions(findings: "Findings") -> Iterator[str]:
         if count := findings.degenerate[name]:
             yield f"{title} gave a degenerate map, which scores as noise does, on {count:,} {total}."
     counts = {key: f"{words}: {findings.counts[key]:,}" for key, words in _COUNTS.items()}
-    for name, why in list(findings.skipped.items())[:1]:
+    for why, _ in Counter(findings.skipped.values()).most_common(1):
+        name = next(name for name in findings.skipped if findings.skipped[name] == why)
         counts["skipped_files"] += f", such as {name} ({why.rstrip('.')})"
-    if lines := [f"{line}." for key, line in counts.items() if findings.counts[key]]:
-        yield " ".join(lines)
+    yield from (f"{line}." for key, line in counts.items() if findings.counts[key])
 
 
 def as_data(findings: "Findings") -> dict[str, Any]:
@@ -130,20 +132,23 @@ def _gains(findings: "Findings", method: str) -> str:
 
 
 def _closest(findings: "Findings") -> Iterator[str]:
-    """Say how many images the most promising lead in faithfulness would need, if there is one."""
-    needed = {
-        (metric, name): lead.n * ((lead.mean - lead.low) / (lead.mean - findings.least_effect)) ** 2
+    """Say what the most promising lead in faithfulness lacks: more images, or size."""
+    least = findings.least_effect
+    leads = [
+        (lead, metric, name)
         for (metric, name), lead in findings.leads.items()
-        if metric.is_faithfulness and lead.n >= MIN_IMAGES and lead.mean > findings.least_effect
+        if metric.is_faithfulness and lead.n >= MIN_IMAGES and (lead.mean > least or lead.low > 0)
         if findings.is_eligible(name) and findings.at_random_weights(name) != "stays alike"
-    }
-    if needed:
-        metric, name = key = min(needed, key=needed.__getitem__)
-        yield (
-            f"{method_title(name)} comes closest, with a lead in {metric.title} of "
-            f"{findings.brief(findings.leads[key])}. If that lead is real, it would take about "
-            f"{10 * math.ceil(needed[key] / 10):,} images to show it."
-        )
+    ]
+    if not leads:
+        return
+    lead, metric, name = max(leads, key=lambda item: item[0].low)
+    if lead.mean > least:
+        needed = lead.n * ((lead.mean - lead.low) / (lead.mean - least)) ** 2
+        advice = f"If it is real, it would take about {10 * math.ceil(needed / 10):,} images to show it."
+    else:
+        advice = "It is real but small. If it matters to you, lower --least-effect."
+    yield f"The best lead is that of {method_title(name)} in {metric.title}, {findings.brief(lead)}. {advice}"
 
 
 def _method(findings: "Findings", name: str) -> dict[str, Any]:

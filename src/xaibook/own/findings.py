@@ -114,7 +114,7 @@ class Findings:
         return [(target, metric, lead) for target, metric, lead in leads if lead.high < 0]
 
     def objections(self, method: str) -> list[str]:
-        """List why a method does not qualify, as clauses. With none, it does."""
+        """List why a method does not qualify, as clauses about "it" or about the model."""
         if self.fault:
             return [self.fault]
         if not self.is_eligible(method):
@@ -123,7 +123,7 @@ class Findings:
         if not any(metric.is_faithfulness for metric in self.wins(method)):
             objections.append(self._unfaithful(method))
         if self.at_random_weights(method) == "stays alike":
-            objections.append("its map stays alike at random weights")
+            objections.append("it gives much the same map at random weights")
         return objections
 
     def caveats(self, method: str) -> Iterator[str]:
@@ -172,9 +172,9 @@ class Findings:
     def _unfaithful(self, method: str) -> str:
         metrics = [m for m in self.judged if m.is_faithfulness and self.leads[m, method].n]
         if not metrics:
-            return "no metric of faithfulness scored it"
+            return "it has no score for faithfulness"
         if all(self.leads[metric, method].n < MIN_IMAGES for metric in metrics):
-            return "too few images were scored"
+            return "it was scored for faithfulness on too few images"
         for metric in metrics:
             if fills := [f for f in metric.by_fill if self.is_win(metric.lead(method, self.level, f))]:
                 return f"it beats the controls in {metric.title} with the {listing(fills)} fill only"
