@@ -109,9 +109,20 @@ def test_clutter_is_listed_and_makes_no_class(tmp_path):
     assert set(data.skipped) == {*clutter, "__MACOSX", ".ipynb_checkpoints", "dog/more/"}
 
 
-def test_twelve_bits_in_sixteen_are_remarked_on(tmp_path):
-    with pytest.warns(UserWarning, match="nearly black"):
-        load(save(tmp_path / "in/a.png", GREY.astype(np.uint16) * 16).parent)[0]
+def test_what_is_skipped_is_counted(photos):
+    for name in ("b.gif", "c.GIF", "d.heic", ".hidden", "a.jfif", "cat/old/1.png", "cat/old/2.png"):
+        write(photos / name, "x")
+    notes = " ".join(load(photos).notes)
+    for count in ("(2 .gif, 1 .heic): 3", "images in them: 2", "system files: 1", "2 of the images share"):
+        assert count in notes
+
+
+def test_annotations_fit_a_size_that_is_not_square(photos, tmp_path):
+    masks = save(tmp_path / "masks/a.png", OBJECT).parent
+    (sample,) = xb.load_dataset(photos, size=(8, 32), masks=masks, boxes=write(tmp_path / "xml/a.xml", XML))
+    assert sample.image.shape == (3, 8, 32)
+    assert (sample.mask.numpy() == OBJECT[::2]).all()
+    assert sample.boxes.tolist() == [[8, 2, 16, 6]]
 
 
 @pytest.mark.parametrize(
@@ -144,13 +155,9 @@ def test_vocs_border_is_neither_object_nor_background(photos, tmp_path):
     assert sample.ignore.nonzero()[:, 1].unique().tolist() == [8]
 
 
-@pytest.mark.parametrize(
-    ("mask", "message"),
-    [(OBJECT.T, "not the shape of its image"), (OBJECT.astype(np.uint8) + 1, "background is not known")],
-)
-def test_an_ambiguous_mask_is_refused(photos, tmp_path, mask, message):
-    with pytest.raises(xb.XaibookError, match=message):
-        load(photos, masks=save(tmp_path / "masks/a.png", mask).parent)[0]
+def test_a_mask_of_another_shape_is_refused(photos, tmp_path):
+    with pytest.raises(xb.XaibookError, match="not the shape of its image"):
+        load(photos, masks=save(tmp_path / "masks/a.png", OBJECT.T).parent)[0]
 
 
 def test_masks_may_be_missing_but_not_all_of_them(photos, tmp_path):
@@ -267,7 +274,8 @@ def test_one_name_in_two_class_folders_needs_its_folder(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "classes", "expected"),
     [
-        (["10", "2"], 2, [0, 1]),  # as ImageFolder numbered them in training
+        (["1", "2"], 2, [0, 1]),  # as ImageFolder numbered them in training
+        (["10", "2"], 2, [None, None]),
         (["10", "2"], 11, [10, 2]),
         (["Tench", "n01443537"], 1000, [0, 1]),
         (["bad", "good"], 3, [None, None]),
@@ -278,7 +286,7 @@ def test_class_folders_become_the_models_numbers_or_none(tmp_path, folders, clas
         save(tmp_path / "in" / folder / "a.png", PIXELS)
     data = load(tmp_path / "in", classes=classes)
     assert [data.read(f"{folder}/a.png").label for folder in folders] == expected
-    assert bool(data.notes) == (None in expected)
+    assert ("--class-names" in data.notes[-1]) == (None in expected)
 
 
 def vast_png(path):

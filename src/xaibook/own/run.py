@@ -1,38 +1,36 @@
-"""`audit_report`: choose, score, and write the table and the page."""
+"""`audit_report`: choose, score, decide, and write the table, the page and the finding."""
 
 import os
-import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from xaibook.datasets.catalog import load_dataset
-from xaibook.datasets.images import box_mask, common_side
-from xaibook.datasets.sample import Dataset, Sample
-from xaibook.errors import InputError, describe
+from xaibook.datasets.images import box_mask
+from xaibook.datasets.sample import Sample
+from xaibook.errors import InputError
 from xaibook.experiments.plan import Methods, Metrics, Plan, Targets, make_plan
-from xaibook.files import check_writable, replacing
+from xaibook.experiments.preparing import Prepared, first_sample, prepare
 from xaibook.models.anatomy import Layout
 from xaibook.models.devices import choose_batch_size
 from xaibook.models.loading import ModelLike
-from xaibook.models.model import Model, frozen_eval
-from xaibook.own import audit_page, network
+from xaibook.models.model import Model, OutputKind, frozen_eval
+from xaibook.own import audit_page
 from xaibook.own.choices import choose_methods, choose_metrics
 from xaibook.own.findings import LEAST_EFFECT, Findings
+from xaibook.own.outputs import FINDING, PAGE, SCORES, check_replaceable, write_report
 from xaibook.own.scoring import Scorer, read_sample
 from xaibook.report.display import Shown, render
 from xaibook.report.names import class_name
 from xaibook.settings import checked
 
 File = str | os.PathLike[str]
-FILES = ("scores.csv", "report.html")
-# Where a cell may start: a spreadsheet set to another separator also splits at a semicolon or a tab.
-_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])|^(?=[\t\r])")  # noqa: RUF001
+IMAGE_OPTIONS = ("channels", "white")  # the folder's options that change its pixels
 
 
 @dataclass(frozen=True)
@@ -44,12 +42,14 @@ class AuditReport:
         finding: The finding, as plain text.
         notes: What was assumed about the model and the files.
         sections: The parts of the page by title, which a notebook can show one by one.
+        decision: What finding.json holds, such as the `recommended` method or None, and all the `qualified`.
     """
 
     table: pd.DataFrame = field(repr=False)
     finding: str
     notes: list[str] = field(repr=False)
     sections: dict[str, Shown] = field(repr=False)
+    decision: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def _repr_html_(self) -> str:
         return next(iter(self.sections.values()))._repr_html_()
@@ -68,9 +68,10 @@ def audit_report(
     labels: File | None = None,
     targets: Targets | None = None,
     n: int | None = None,
-    size: int | None = None,
+    size: int | Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    outputs: OutputKind | None = None,
     layer: str | None = None,
     layout: Layout | None = None,
     least_effect: float = LEAST_EFFECT,
@@ -78,57 +79,51 @@ def audit_report(
     device: str = "auto",
     batch_size: int | None = None,
     progress: bool = True,
+    **options: Any,
 ) -> AuditReport:
-    """Return an `AuditReport` of which methods beat the controls on your model and images.
+    """Return an `AuditReport` that says which method, if any, to deploy for your model and images.
 
     Args:
-        model: What `load_model` takes, or "module:function", as `xaibook audit` does.
+        model: What `load_model` takes.
         data: A folder of images, or a sequence of `Sample`.
-        out: A folder for scores.csv and report.html. With None, nothing is written.
+        out: A folder for report.html, scores.csv and finding.json. With None, nothing is written.
         methods, metrics: As `audit` takes them. None, or the name "default", stands for those that suit the
             model. For a metric of your own, higher must be better.
         weights: A safetensors file or state dict for the model.
-        masks, boxes: With a folder: a COCO JSON, a folder of PNG masks or VOC XML, or a CSV of boxes.
+        masks, boxes: With a folder: a file or a folder, in a form that the manual lists.
         labels: Likewise, a CSV with the columns file and label.
         targets: "predicted" or "label"; by default, the label if `labels` is given.
         n: Use a fair sample of n images.
-        size: The side of the model's input, which is otherwise guessed.
+        size: The side of the model's input, or its (height, width), which is otherwise guessed.
         mean, std: What the model's input is normalised by: one value each, or one for each channel.
+        outputs: What the model returns, as in `load_model`.
         layer, layout: The name of the layer that a CAM reads, and its layout, "NCHW" or "NHWC".
         least_effect: The lead over the controls that a win must exceed, in each metric's units.
         seed: It fixes every random draw.
         device: "auto", "cpu", "cuda" or "mps". A module stays where it is.
         batch_size: The most inputs in one pass. By default it suits the device.
         progress: Whether to print the notes, the expected time and a progress bar.
+        options: Those that settle how a folder is read, such as `box_format` and `class_names`.
     """
     batch_size = choose_batch_size(device, batch_size)
     least_effect = checked("least_effect", least_effect, float)
-    checked("size", size, int | None)
     checked("layout", layout, Layout | None)
-    files = [Path(out).expanduser() / name for name in FILES] if out is not None else []
-    for path in files:
-        check_writable(path)
+    out = None if out is None else Path(out).expanduser()
+    if out:
+        check_replaceable(out / FINDING, [SCORES, PAGE])
+    folder = isinstance(data, str | os.PathLike)
+    loading: dict[str, Any] = {"mean": mean, "std": std, "size": size, "outputs": outputs}
     annotations = {"masks": masks, "boxes": boxes, "labels": labels}
-    folder = _folder(data, any(option is not None for option in [size, *annotations.values()]))
-    loaded = network.load(model, weights, mean, std, device)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
+        ready = prepare(model, data, weights=weights, device=device, **loading, **annotations, **options)
+        dataset = ready.dataset
         if folder:
-            stored = common_side(folder)
-            ready = network.ready(loaded, network.likely_shapes(loaded, size, stored))
-            channels, side, _ = ready.shape
-            dataset = load_dataset(folder, size=side, channels=channels, classes=ready.classes, **annotations)
-            dataset = replace(dataset, options={"size": side})  # paths would only clutter every row
+            height, width = ready.shape[1:]  # paths among the options would only clutter every row
+            dataset = replace(dataset, options={"size": height if height == width else [height, width]})
             annotated = bool(masks or boxes)
-            if stored and not size and 2 * stored <= side:
-                ready.notes.append(
-                    f"The images are enlarged from {stored} to {side} pixels. If the model was trained on "
-                    f"them as they are, pass --size {stored}."
-                )
         else:
-            dataset = make_plan(loaded, "random", "ebpg", data).load_data()
-            ready = network.ready(loaded, [tuple(_first(dataset).image.shape)])
             annotated = any(sample.mask is not None or sample.boxes is not None for sample in dataset[:20])
         cam = {key: value for key, value in {"layer": layer, "layout": layout}.items() if value}
         targets = targets or ("label" if labels else "predicted")
@@ -136,16 +131,16 @@ def audit_report(
             raise InputError(" ".join([*dataset.notes[-1:], "No image has a label. Give --labels."]))
 
         with frozen_eval(ready.model):
-            methods, method_notes = choose_methods(methods, ready.model, _first(dataset).image, cam)
+            methods, method_notes = choose_methods(methods, ready.model, first_sample(dataset).image, cam)
             metrics = choose_metrics(metrics, ready.model, min(ready.shape[1:]), annotated=annotated)
             plan = make_plan(ready.model, methods, metrics, dataset, n, targets=targets, seed=seed)
             plan = _named(plan, model)
-            notes = [*ready.notes, *method_notes, *dataset.notes]
+            notes = [*ready.notes, *method_notes]
             if progress:
                 print(*notes, "Timing the first images.", sep="\n", flush=True)
             scorer = Scorer(plan, ready.model, batch_size)
             table = scorer.score_all(progress=progress)
-            findings = _judged(table, scorer, ready.classes, least_effect)
+            findings = _judged(table, scorer, least_effect)
             examples = [_example(scorer, findings, *example) for example in findings.examples()]
     warned = [" ".join(str(w.message).split()) for w in caught if issubclass(w.category, UserWarning)]
     afterwards = [*dict.fromkeys(warned), *_remarks(scorer)]
@@ -155,34 +150,25 @@ def audit_report(
     facts = _facts(plan, ready, scorer.worker.hardware)
     skipped = scorer.unreadable | dict(dataset.skipped)
     sections = audit_page.sections(findings, examples, facts, notes + afterwards, skipped)
-    if files:
+    decision = findings.decision() | {
+        "model": {"name": scorer.name, "fingerprint": ready.model.fingerprint()},
+        "loading": _loading(ready, outputs, options),
+        "data": dataset.name,
+        "targets": targets,
+        "seed": plan.seed,
+        "notes": notes + afterwards,
+    }
+    if out:
         about = {"model": scorer.name, "data": dataset.name, "version": version("xaibook")}
-        page = render("audit_page.html", sections=sections, **about)
-        # Existing files are overwritten only after both new ones are written.
-        with replacing(files[0]) as scores_draft, replacing(files[1]) as page_draft:
-            write_csv(table, scores_draft)
-            page_draft.write_text(page, "utf-8", errors="backslashreplace")
-    return AuditReport(table, "\n".join(findings.summary()), notes + afterwards, sections)
+        write_report(out, table, render("audit_page.html", sections=sections, **about), decision)
+    return AuditReport(table, "\n".join(findings.summary()), notes + afterwards, sections, decision)
 
 
-def _folder(data: File | Sequence[Sample], has_folder_options: bool) -> Path | None:
-    if not isinstance(data, str | os.PathLike):
-        if has_folder_options:
-            raise InputError("size, masks, boxes and labels are for a folder. A Sample carries its own.")
-        return None
-    if not (folder := Path(data).expanduser()).is_dir():
-        raise InputError(f"There is no folder at {folder}. Name the folder that holds the images.")
-    return folder
-
-
-def _first(dataset: Dataset) -> Sample:
-    """Read the first image that can be read."""
-    for name in dataset.ids:
-        try:
-            return read_sample(dataset, name)
-        except Exception as error:
-            reason = describe(error)
-    raise InputError(f"No image in {dataset.name} can be read. The last says: {reason}")
+def _loading(ready: Prepared, outputs: OutputKind | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `prepare` that feed this model other images just as it was fed these."""
+    statistics = {name: getattr(ready.model, name).flatten().tolist() for name in ("mean", "std")}
+    of_images = {name: options[name] for name in IMAGE_OPTIONS if options.get(name) is not None}
+    return {"size": list(ready.shape[1:]), **statistics, "outputs": outputs, **of_images}
 
 
 def _named(plan: Plan, given: ModelLike) -> Plan:
@@ -196,20 +182,20 @@ def _named(plan: Plan, given: ModelLike) -> Plan:
     return replace(plan, models={Path(given).name: model})
 
 
-def _judged(table: pd.DataFrame, scorer: Scorer, classes: int, least_effect: float) -> Findings:
+def _judged(table: pd.DataFrame, scorer: Scorer, least_effect: float) -> Findings:
     if not (table["status"] == "ok").any():
         reasons = table.loc[table["metric"] != "", "detail"]
         reason = (table["detail"] if reasons.empty else reasons).mode().iloc[0]
         raise InputError(f"Nothing could be scored, so nothing was written. Most rows say: {reason}")
-    # Only a published model's thousand classes are known to be ImageNet's.
-    is_imagenet = classes == 1000 and network.is_published(scorer.model)
+    names = scorer.model.class_names
+    titles = dict(enumerate(names)) if isinstance(names, tuple) else scorer.dataset.class_titles
     return Findings(
         table,
         least_effect=least_effect,
         checks=scorer.checks,
         skipped=scorer.dataset.skipped,
         copies=scorer.copies,
-        class_title=class_name if is_imagenet else scorer.dataset.class_titles.get,
+        class_title=class_name if names == "imagenet" else titles.get,
     )
 
 
@@ -238,7 +224,7 @@ def _remarks(scorer: Scorer) -> Iterator[str]:
         yield remark
 
 
-def _facts(plan: Plan, ready: network.Ready, machine: str) -> dict[str, str]:
+def _facts(plan: Plan, ready: Prepared, machine: str) -> dict[str, str]:
     channels, height, width = ready.shape
     colours = f"{channels} channels" if channels > 1 else "1 channel"
     return {
@@ -255,18 +241,3 @@ def _scaling(model: Model) -> str:
         return "as values from 0 to 1"
     mean, std = (", ".join(f"{x:.3g}" for x in stat.flatten().tolist()) for stat in (model.mean, model.std))
     return f"normalised by a mean of {mean} and a std of {std}"
-
-
-def as_literal(cell: str) -> str:
-    """Put an apostrophe wherever a spreadsheet would start a formula."""
-    return _FORMULA.sub(r"\1'", cell)
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    names = table.select_dtypes(exclude="number").columns
-    text = {name: table[name].astype("category").map(as_literal) for name in names}  # each value once
-    # Excel reads UTF-8 only after a byte-order mark, which trips other programs, so plain ASCII gets none.
-    is_ascii = all(cell.isascii() for column in text.values() for cell in column.unique())
-    encoding = "utf-8" if is_ascii else "utf-8-sig"
-    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-        table.assign(**text).to_csv(file, index=False, lineterminator="\r\n")

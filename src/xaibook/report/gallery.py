@@ -68,6 +68,12 @@ def gallery(
     return Plot(body, caption.strip(), partial(_figure, strips) if strips else None)
 
 
+def overlay(image: ArrayLike, heatmap: np.ndarray) -> Image.Image:
+    """Lay an (H, W) heatmap, in the gallery's colours, on its (C, H, W) image in grey."""
+    grey = np.asarray(image, dtype=float)[:3].mean(0)[..., None]
+    return _tile(0.35 * grey + 0.65 * _coloured(heatmap), None)
+
+
 def _coloured(values: np.ndarray) -> np.ndarray:
     top = np.percentile(np.abs(values), 99.5) or np.abs(values).max() or 1.0
     if values.min() < 0:
