@@ -142,6 +142,16 @@ def test_a_model_at_chance_gets_no_winner(labels, predictions, at_chance):
     assert (decision["recommended"] is None) == at_chance == ("beat chance" in decision["reason"])
 
 
+@pytest.mark.parametrize(("other", "at_chance"), [(0.1, False), (0.7, True)])
+def test_a_multilabel_model_may_name_more_than_the_label_but_not_everything(other, at_chance):
+    seen = ModelChecks(multilabel=True)
+    for label in [0, 1] * 10:
+        probabilities = np.array([[other, other, 0.99]])
+        probabilities[0, label] = 0.8
+        seen.add(probabilities, label)
+    assert (seen.accuracy().mean, seen.is_at_chance()) == (1, at_chance)
+
+
 @pytest.mark.parametrize(("between", "removed", "winner"), [(0.01, 0.02, None), (0, 0.4, "saliency")])
 def test_a_model_whose_output_hardly_moves_gets_no_winner(between, removed, winner):
     seen = ModelChecks()

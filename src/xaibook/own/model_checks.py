@@ -18,9 +18,10 @@ MAX_WATCHED = 200  # images whose probabilities are kept
 class ModelChecks:
     """The model's answers, gathered while the images are scored."""
 
+    multilabel: bool = False
     classes: int = 0
     labels: list[int] = field(default_factory=list)
-    predictions: list[int] = field(default_factory=list)  # for the labelled images
+    answers: list[list[int]] = field(default_factory=list)  # the classes that it names in each labelled image
     # For each image, (inputs, classes): first on the image itself, then with all of it removed by each fill.
     probabilities: list[np.ndarray] = field(default_factory=list)
 
@@ -29,29 +30,34 @@ class ModelChecks:
         self.classes = probabilities.shape[1]
         if label is not None:
             self.labels.append(int(label))
-            self.predictions.append(int(probabilities[0].argmax()))
+            intact = probabilities[0]
+            named = np.flatnonzero(intact > 0.5).tolist() if self.multilabel else []
+            self.answers.append(named or [int(intact.argmax())])
         if len(probabilities) > 1 and np.isfinite(probabilities).all():
             self.probabilities.append(probabilities)
 
     def accuracy(self) -> Estimate:
-        return rate(np.equal(self.labels, self.predictions)) if self.labels else Estimate()
+        hits = [label in answer for label, answer in zip(self.labels, self.answers, strict=True)]
+        return rate(hits) if hits else Estimate()
 
     def chance(self) -> float:
         """Return the accuracy of always naming the commonest label or, if all are the same, of guessing."""
         counts = Counter(self.labels)
         if len(counts) > 1:
             return max(counts.values()) / len(self.labels)
-        return 1 / self.classes if counts else np.nan
+        return 1 / (2 if self.multilabel else self.classes) if counts else np.nan
 
     def is_at_chance(self) -> bool:
         """Tell whether the model fails to beat `chance`, or to agree with the labels more than by luck."""
         accuracy = self.accuracy()
-        if accuracy.n < MIN_IMAGES or accuracy.mean == 1:
+        if accuracy.n < MIN_IMAGES:
             return False
         labels = Counter(self.labels)
         # How often its answers would be right if they were shuffled among the images.
-        shuffled = sum(labels[answer] for answer in self.predictions) / accuracy.n**2
+        shuffled = sum(labels[index] for answer in self.answers for index in answer) / accuracy.n**2
         luck = shuffled if len(labels) > 1 else self.chance()
+        if accuracy.mean == 1:
+            return luck == 1
         test = binomtest(round(accuracy.mean * accuracy.n), accuracy.n, luck, alternative="greater")
         return bool(accuracy.mean <= self.chance() + 1e-9 or test.pvalue > 0.05)
 

@@ -51,7 +51,7 @@ class Scorer:
         self.cache = open_cache(folder, model, model.fingerprint(), "by-image") if plan.named else None
         self.unreadable: dict[str, str] = {}  # the reason, by image
         self.copies: list[str] = []  # images whose very pixels an earlier one has
-        self.checks = ModelChecks()
+        self.checks = ModelChecks(model.multilabel)
         self._columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
         self._seen: set[str] = set()
         self._maps: dict[tuple[str, int], dict[str, Tensor]] = {}  # by pixels, target and method
@@ -126,7 +126,7 @@ class Scorer:
             image = self.model.place(checked_images(sample.image[None], self.model))
             inputs = [image, *(filled(self.model, image, fill) for fill in fills)]
             logits = torch.cat([self.model(batch) for batch in inputs]).cpu().double()
-            self.checks.add(logits.softmax(1).numpy(), sample.label)
+            self.checks.add(self.model.probabilities(logits).numpy(), sample.label)
 
 
 def _expected(seconds: float, count: int) -> str:
