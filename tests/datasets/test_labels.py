@@ -48,6 +48,7 @@ def test_a_gap_never_renumbers_a_class(tmp_path_factory, numbers, spelling, gap)
     ("cells", "options", "expected"),
     [
         (["dog", "NA", "cat", ""], {"classes": 2}, [1, None, 0, None]),
+        (["cr\xe8me", "cre\u0300me", "tea"], {"classes": 2}, [0, 0, 1]),
         (["none", "Scratch"], {"classes": 2}, [1, 0]),
         (["EU", "NA"], {"class_names": ["NA", "AS", "EU"]}, [2, 0]),
         (["-1", "1"], {"class_names": ["-1", "1"]}, [0, 1]),

@@ -194,9 +194,9 @@ def load_dataset(
             ("val" or "train"); ImageNet-S's `variant` ("919", "300" or "50"); and for the others,
             those on the manual's page of data sets. A folder also takes `masks`, `boxes` and `labels` as
             `xaibook audit` does, `size` as (height, width), `channels` (3, 1 or 4), the model's number of
-            `classes`, and its `class_names` in order: a list, a file of them, or "imagenet". Where its files can
-            be read in two ways, the error names the option that settles it: `white`, `mask_background`,
-            `mask_void`, `box_format` or `box_units`.
+            `classes`, and its `class_names` in order: a list, a file of them, or "imagenet". Where its
+            files can be read in two ways, the error names the option that settles it: `white`,
+            `mask_background`, `mask_void`, `box_format` or `box_units`.
     """
     from xaibook.datasets.sample import Dataset  # imports torch
 

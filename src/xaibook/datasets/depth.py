@@ -232,7 +232,7 @@ def survey(files: Sequence[Path], channels: int, white: float | None) -> Depth:
             )
         elif highlights[kind] <= _FULL_RANGE[kind] * (_DARK if kind == "8-bit" else 1 / 4):
             depth.notes.append(
-                f"The {kind} images are dark: nearly all their values are at most {highlights[kind]:.0f}, and "
+                f"The {kind} images are dark: nearly all values are at most {highlights[kind]:.0f}, and "
                 f"white is {_FULL_RANGE[kind]}. If the model was trained with another white, give --white."
             )
     if alpha:
@@ -256,8 +256,8 @@ def _white(kind: str, tops: Sequence[float]) -> float:
     if 127 < top <= 255 * (1 + _OVERSHOOT):
         if any(0 < other <= 1 + _OVERSHOOT for other in tops):
             raise InputError(
-                f"Some of the {kind} images run from 0 to 1 and others from 0 to 255. Save them on one scale, "
-                "or give --white 255 if the first are meant to be nearly black."
+                f"Some of the {kind} images run from 0 to 1 and others from 0 to 255. Save them on one "
+                "scale, or give --white 255 if the first are meant to be nearly black."
             )
         return 255
     raise InputError(

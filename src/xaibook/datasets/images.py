@@ -156,7 +156,7 @@ def mask_tensor(mask: np.ndarray, size: Size) -> Tensor:
 
 
 def mask_with_details(mask: np.ndarray, size: Size) -> Tensor:
-    """Resize as `mask_tensor` does, but where a part is too thin for that, keep each pixel that it touches."""
+    """Resize as `mask_tensor` does, but keep each pixel that a small or thin part touches."""
     nearest = mask_tensor(mask, size)
     if mask.shape[0] <= nearest.shape[0] and mask.shape[1] <= nearest.shape[1]:
         return nearest

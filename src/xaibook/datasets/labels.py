@@ -112,7 +112,8 @@ def _read_table(path: Path) -> dict[str, str]:
     labels: dict[str, str] = {}
     for line, cells in read_csv(path, {"file": FILE_HEADINGS, "label": _LABEL_HEADINGS}):
         name = cells["file"]
-        label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(cells["label"].split()))
+        label = " ".join(unicodedata.normalize("NFC", cells["label"]).split())
+        label = re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)  # so that a row which is repeated as 1.0 agrees
         if name and label and labels.setdefault(name, label) != label:
             raise InputError(
                 f"{path.name}, line {line}: {name!r} is labelled {label!r} here and {labels[name]!r} above. "

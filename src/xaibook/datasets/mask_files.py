@@ -102,7 +102,7 @@ def summarise(pixels: Pixels) -> Summary:
     contrast = float(distance(distinct, commonest).max())
     border = {value: float((edge == value).mean()) for value in (0, commonest)}
     hard = Summary(frozenset(distinct[: 2**16].tolist()), border, len(distinct) == 1, contrast=contrast)
-    if not pixels.is_lossy and (len(distinct) < 3 or contrast < NOISE):
+    if not pixels.is_lossy and len(distinct) < (5 if contrast < NOISE else 3):
         return replace(hard, plateaus=(contrast,))
     unit = max(1, contrast / 255)  # of a 16-bit mask
     marked = ndimage.find_objects((values != commonest).view(np.uint8))
@@ -131,6 +131,8 @@ def _is_smoothed(values: np.ndarray, levels: np.ndarray) -> bool:
     between = (ndimage.minimum_filter(levels, 3) < levels) & (levels < ndimage.maximum_filter(levels, 3))
     is_between = np.bincount(codes[between], minlength=len(kinds)) > counts / 2
     steps = np.concatenate([np.abs(np.diff(levels.astype(np.int16), axis=axis)).ravel() for axis in (0, 1)])
+    if levels.max() < NOISE:  # a soft mask that marks nothing rises by single levels
+        return bool(steps.max() < 2)
     is_ramp = len(kinds) > 32 and (steps > 4).sum() < (steps > 0).sum() / 10
     is_noisy = is_thin.sum() > max(8, len(kinds) / 2)
     return bool(is_ramp or is_noisy or (is_thin & is_between).sum() >= max(1, (len(kinds) - 2) / 2))
@@ -146,12 +148,12 @@ def _plateaus(levels: np.ndarray) -> list[int]:
 
 
 def _is_photo(values: np.ndarray, levels: np.ndarray, plateaus: list[int], flat_border: float) -> bool:
-    """Tell a photo by the inside of what it marks, which is flat in a mask, or grey and smooth in a soft one."""
+    """Tell a photo by the inside of what it marks: a mask is flat there, and a soft one is smooth."""
     inside = ndimage.minimum_filter(levels, 5) >= NOISE
     if inside.sum() < 25:
         return flat_border < 0.25 and inside.mean() < 0.1 and not plateaus
-    is_flat = np.abs(np.arange(256)[:, None] - [*plateaus, levels.max()]).min(1) < NOISE / 2
-    if plateaus and is_flat[levels[inside]].mean() > 0.75:
+    is_flat = np.abs(np.arange(256)[:, None] - [*plateaus, np.median(levels[inside])]).min(1) < NOISE / 2
+    if flat_border > 0.25 and is_flat[levels[inside]].mean() > 0.75:
         return False
     roughness = np.abs(levels - ndimage.uniform_filter(levels.astype(np.float32), 3))[inside]
     is_fading = _is_one_hue(values[inside])

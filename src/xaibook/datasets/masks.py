@@ -42,7 +42,7 @@ class Convention:
     is_smoothed: bool = False
     is_alpha: bool = False  # most of the masks mark their object by transparency
     transparent_as: int | None = None  # the background, if the user names a colour for it
-    undecided: frozenset[int] = frozenset()  # would-be voids, if the survey met no mask with class ids
+    surveyed: frozenset[int] | None = None  # the objects' values, if these raised no question of a void
     note: str = ""
 
     def read(self, path: Path) -> Annotation:
@@ -70,7 +70,7 @@ class Convention:
         elif self.is_smoothed:
             is_faint = objects and distance(np.array([*objects]), self.background).min() < NOISE
             unlike = "holds class ids" if is_faint else ""
-        elif objects & self.undecided and len(objects) > 1:
+        elif self.surveyed is not None and _may_have_void(objects | self.surveyed):
             raise InputError(f"{path.name} holds {_listed(objects)}, unlike most masks. Give --mask-void.")
         else:
             unlike = ""
@@ -152,18 +152,18 @@ def _decide(images: Mapping[Path, Path], background: Value | None, void: Value |
         voided = None if void is not None or is_smoothed else _void(objects, seen)
     if is_smoothed and 0 < seen.contrast < NOISE:
         raise InputError(
-            f"The masks are JPEG files with no value above {seen.contrast:g}, which that format does not "
-            "keep. Save them as PNG."
+            f"The masks are lossy or smoothed, and no value is further than {seen.contrast:g} from their "
+            "background, so no object can be told from noise. Save them as PNG, with hard edges."
         )
     threshold = (min(seen.plateaus, default=0) or max(seen.contrast, 2 * NOISE)) / 2
-    is_open = void is None and voided is None and len(objects) < 2
+    is_open = void is None and voided is None and not seen.alpha and not _may_have_void(objects)
     note = _note(seen, chosen, objects - {voided}, voided, threshold if is_smoothed else None)
     if note and len(images) > SURVEYED:
         note += f" That was judged from {SURVEYED} of them."
-    undecided = frozenset([*_WHITES, VOC_VOID] if is_open else [])
+    surveyed = frozenset(objects) if is_open else None
     painted = None if is_alpha or given is None else chosen
     return Convention(
-        chosen, voided, threshold, is_smoothed, 2 * seen.alpha > seen.read, painted, undecided, note
+        chosen, voided, threshold, is_smoothed, 2 * seen.alpha > seen.read, painted, surveyed, note
     )
 
 
@@ -243,6 +243,10 @@ def _background(seen: _Survey) -> int:
     )
 
 
+def _may_have_void(objects: set[int] | frozenset[int]) -> bool:
+    return VOC_VOID in objects or (len(objects) > 1 and max(objects) in _WHITES)
+
+
 def _void(objects: set[int], seen: _Survey) -> int | None:
     """Tell a void value, which is neither object nor background, from one more class."""
     if VOC_VOID in objects:
@@ -262,8 +266,8 @@ def _void(objects: set[int], seen: _Survey) -> int | None:
     if is_id_map and top in seen.beside_others:
         return top
     raise InputError(
-        f"The masks hold {_listed(objects)}, so {_named(top)} may be an object, or a void that counts neither "
-        f"way. Give --mask-void none, or --mask-void {top if top < COLOUR else 255}."
+        f"The masks hold {_listed(objects)}, so {_named(top)} may be an object, or a void that counts "
+        f"neither way. Give --mask-void none, or --mask-void {top if top < COLOUR else 255}."
     )
 
 
@@ -274,6 +278,8 @@ def _named(value: int) -> str:
 def _listed(values: Collection[int]) -> str:
     names = [_named(value) for value in sorted(values)]
     if len(names) > 5:
+        if max(values) >= COLOUR:
+            return f"{len(names):,} colours"
         return f"{len(names):,} values from {names[0]} to {names[-1]}"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
@@ -285,7 +291,7 @@ def _note(
     if 2 * seen.alpha > seen.read:
         colour = "opaque" if background else "transparent"
     if threshold is not None:
-        marked = f"their edges are smoothed or lossy, so the object is what differs from it by {threshold:g} or more"
+        marked = f"the edges are smoothed or lossy: an object differs from it by {threshold:g} or more"
     elif objects:
         marked = f"{_listed(objects)} {'mark' if len(objects) > 1 else 'marks'} the object"
     else:
@@ -296,6 +302,6 @@ def _note(
     is_inverted = [
         border.get(background, 0) < 0.05 and max(border.values()) > 0.95 for border in seen.borders
     ]
-    if threshold is None and any(is_inverted):
-        note += f" In {sum(is_inverted):,} of them the background is not at the border: see that none is inverted."
+    if any(is_inverted):
+        note += f" The object fills the border of {sum(is_inverted):,}: see that none is inverted."
     return note
