@@ -202,7 +202,7 @@ def test_cocos_outlines_and_runs(photos, tmp_path):
         ("b.csv", "file,xmin,ymin,xmax,ymax\na.png,8,4,16,12\n"),
         ("b.csv", "\ufeffMy boxes\r\n\r\nFileName;X Min;Y Min;X Max;Y Max\r\n;;;;\r\nA.PNG;8,0;4;16;12\r\n"),
         ("b.csv", "filename,width,height,class,xmin,ymin,xmax,ymax\nC:\\photos\\a.png,32,16,cat,8,4,16,12"),
-        ("b.tsv", "image\tx\ty\tw\th\na\t8\t4\t8\t8\n".encode("utf-16")),
+        ("b.tsv", "image\tleft\ttop\tw\th\na\t8\t4\t8\t8\n".encode("utf-16")),
         ("b.csv", "file|x1|y1|x2|y2\na.png|0.25|0.25|0.5|0.75\n"),
     ],
 )

@@ -8,9 +8,11 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
 
 import numpy as np
 from defusedxml import ElementTree
+from globox import BoundingBox, ParsingError
 from PIL import Image
 from pycocotools import mask as rle
 from scipy.ndimage import binary_erosion
@@ -18,7 +20,17 @@ from scipy.ndimage import binary_erosion
 from xaibook.datasets.images import Boxes, open_image
 from xaibook.errors import InputError, describe
 
-MAX_MEGABYTES = {"csv": 200, "xml": 10, "json": 1000}  # the last is twice COCO's own largest index
+MAX_MEGABYTES = {
+    "csv": 200,
+    "xml": 10,
+    "cvat": 200,
+    "json": 1000,
+}  # the last is twice COCO's own largest index
+# What a parser raises for a file of another structure. globox checks the order of corners with assert.
+MALFORMED = (
+    *(SyntaxError, ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError),
+    *(ParsingError, AssertionError),
+)
 _MAX_TITLE_LINES = 50
 _MAX_OUTLINE = 10_000_000  # pixels: pycocotools keeps five points for each
 _MAX_MASK_SIDE = 2048  # a larger mask is reduced first, to spare memory
@@ -52,9 +64,12 @@ def check_size(path: Path, kind: str) -> None:
         )
 
 
-def read_text(path: Path) -> str:
-    check_size(path, "csv")
-    raw = path.read_bytes()
+def read_text(path: Path, kind: str = "csv") -> str:
+    check_size(path, kind)
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({describe(error)}). Check its permissions.") from error
     try:
         return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
@@ -65,14 +80,21 @@ def normalised(heading: str) -> str:
     return re.sub("[^a-z0-9]", "", heading.lower())
 
 
-def read_csv(path: Path, *layouts: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+def read_csv(
+    path: Path, *layouts: Columns, optional: Columns | None = None
+) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each row's line number and cells, under the first of `layouts` that a header has all columns of.
 
-    Lines above the header, empty rows, repeats of the header and other columns are skipped.
+    The cells come in the file's order, with those of `optional` that it has. Lines above the header, empty
+    rows, repeats of the header and other columns are skipped.
     """
     text = io.StringIO(read_text(path), newline=None)
     try:
         start, separator, header, columns = _find_header(text, layouts, path)
+        unused = [None if at in columns.values() else heading for at, heading in enumerate(header)]
+        columns = dict(
+            sorted((columns | _positions(unused, optional or {})).items(), key=lambda item: item[1])
+        )
         rows = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=False)
         for row in rows:
             if "".join(row).strip() and list(map(normalised, row)) != header:
@@ -80,6 +102,11 @@ def read_csv(path: Path, *layouts: Columns) -> Iterator[tuple[int, dict[str, str
                 yield start + rows.line_num, cells
     except csv.Error as error:
         raise InputError(f"Cannot read {path.name} ({error}). Save it again as CSV.") from error
+
+
+def _positions(header: Sequence[str | None], layout: Columns) -> dict[str, int]:
+    present = {name: [header.index(h) for h in layout[name] if h in header] for name in layout}
+    return {name: at[0] for name, at in present.items() if at}
 
 
 def _find_header(
@@ -91,10 +118,9 @@ def _find_header(
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             header = list(map(normalised, cells))
             for layout in layouts:
-                columns = {name: [header.index(h) for h in layout[name] if h in header] for name in layout}
-                if all(columns.values()):
-                    return number, separator, header, {name: at[0] for name, at in columns.items()}
-    wanted = " or ".join(f"“{','.join(layout)}”" for layout in layouts)
+                if len(columns := _positions(header, layout)) == len(layout):
+                    return number, separator, header, columns
+    wanted = " or ".join(f"“{','.join(layout)}”" for layout in layouts[:3])
     raise InputError(f"{path.name} has no header that names its columns. Save it as CSV, headed {wanted}.")
 
 
@@ -115,22 +141,40 @@ def read_solution_csv(path: Path) -> dict[str, Annotation]:
     return annotations
 
 
-def read_xml(path: Path, *, first_pixel: int = 1) -> Annotation:
-    """Read a VOC-style file. Its corners are inclusive, and count from 1 in VOC and from 0 in ImageNet."""
-    check_size(path, "xml")
-    tags = [f"bndbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax")]
+def parse_xml(path: Path, kind: str = "xml") -> Element:
+    """Parse a file for globox, whose own readers have no limit on size and expand entities."""
+    root: Element = ElementTree.fromstring(read_text(path, kind).lstrip())
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]  # a namespace would hide every object
+    return root
+
+
+def voc_objects(path: Path) -> tuple[tuple[int, int] | None, list[BoundingBox]]:
+    """Read the image size that a VOC-style file states, if any, and its boxes as they are written."""
     try:
-        root = ElementTree.parse(path).getroot()
-        objects = root.findall("object")  # direct children only: a person's <part> has a name and a box too
-        names = [element.findtext("name").strip() for element in objects]
-        boxes = [_edges([float(element.findtext(tag)) - first_pixel for tag in tags]) for element in objects]
-        width, height = (int(float(root.findtext(f"size/{side}") or 0)) for side in ("width", "height"))
-    except (SyntaxError, ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
+        root = parse_xml(path)
+        boxes = [BoundingBox.from_xml(element) for element in root.iter("object")]
+        return stated_size(root.findtext("size/width"), root.findtext("size/height")), boxes
+    except InputError:
+        raise
+    except MALFORMED as error:
         raise InputError(
             f"Cannot read {path.name} ({describe(error)}). It must be XML in which each <object> has a "
             "<name> and a <bndbox> with xmin, ymin, xmax and ymax."
         ) from error
-    return Annotation(path.name, (width, height) if width and height else None, boxes=boxes, names=names)
+
+
+def stated_size(width: str | float | None, height: str | float | None) -> tuple[int, int] | None:
+    """Read an image's size. Tools that do not know it write nothing, 0 or -1."""
+    size = int(float(width or 0)), int(float(height or 0))
+    return size if min(size) > 0 else None
+
+
+def read_xml(path: Path, *, first_pixel: int = 1) -> Annotation:
+    """Read a VOC-style file. Its corners are inclusive, and count from 1 in VOC and from 0 in ImageNet."""
+    size, objects = voc_objects(path)
+    boxes = [_edges([corner - first_pixel for corner in box.ltrb]) for box in objects]
+    return Annotation(path.name, size, boxes=boxes, names=[box.label.strip() for box in objects])
 
 
 def _edges(inclusive: list[float]) -> list[float]:
@@ -140,16 +184,19 @@ def _edges(inclusive: list[float]) -> list[float]:
 
 def read_coco_index(path: Path) -> Json:
     """Read a COCO file, and put each of its "annotations" among the "objects" of its entry in "images"."""
-    check_size(path, "json")
+    # globox's reader drops the outlines, the crowds' runs and the licences.
+    text = read_text(path, "json")
     try:
-        index = json.loads(path.read_bytes())
-        objects: dict[object, list[Json]] = {}
+        index = json.loads(text)
+        objects: dict[str, list[Json]] = {}
         for image in index["images"]:
-            image["objects"] = objects.setdefault(image["id"], [])
+            if str(image["id"]) in objects:
+                raise ValueError(f"two images have the id {image['id']!r}")
+            image["objects"] = objects[str(image["id"])] = []
             if not isinstance(image["file_name"], str):
                 raise TypeError("a file_name is not text")
         for instance in index["annotations"]:
-            objects.get(instance["image_id"], []).append(instance)
+            objects.get(str(instance["image_id"]), []).append(instance)
     except (ValueError, LookupError, TypeError, RecursionError, MemoryError) as error:
         raise InputError(
             f"{path.name} cannot be read as COCO JSON ({describe(error)}). It needs “images”, each with an "
@@ -158,9 +205,8 @@ def read_coco_index(path: Path) -> Json:
     return index
 
 
-def coco_box(instance: Json) -> list[float]:
-    x, y, width, height = instance["bbox"]
-    return [x, y, x + width, y + height]
+def coco_box(instance: Json) -> Sequence[float]:
+    return BoundingBox.ltwh_to_ltrb(instance["bbox"])
 
 
 def coco_mask(segmentation: Any, height: int, width: int) -> np.ndarray:
