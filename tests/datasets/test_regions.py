@@ -222,6 +222,7 @@ def test_a_table_is_read_one_way(photos, tmp_path, text, options, expected):
         ("b.csv", CORNERS + "a,.1,.2,.3,.6\na,20,20,60,60", "like shares .* like pixels"),
         ("b.csv", CORNERS + "a,100,50,380,190\n" * 3, "image_width and image_height"),
         ("b.csv", "file,width,height,xmin,ymin,xmax,ymax\na,400,300,40,60,120,180", "--box-units stretched"),
+        ("b.csv", CORNERS + "a,1.200,20,1.600,60", "thousands or decimals"),
         ("a.txt", "cat 20 20 40 40", "--box-format"),
         ("a.txt", "0 0.2 0.4 0.2 0.4\n0 0.2 0.4", "a.txt, line 2"),
         ("a.txt", "Car 0 0 -1.5 20 20 60 60 1.8 0.4 1.2 1.8 1.4 8.4 0.01", "is not YOLO"),

@@ -120,7 +120,7 @@ def _find_header(
             for layout in layouts:
                 if len(columns := _positions(header, layout)) == len(layout):
                     return number, separator, header, columns
-    wanted = " or ".join(f"“{','.join(layout)}”" for layout in layouts[:3])
+    wanted = " or ".join(dict.fromkeys(f"“{','.join(layout)}”" for layout in layouts[:4]))
     raise InputError(f"{path.name} has no header that names its columns. Save it as CSV, headed {wanted}.")
 
 

@@ -71,6 +71,12 @@ def read_table(path: Path, box_format: BoxFormat | None) -> Source:
     columns, formats = next((list(keys), formats) for keys, formats in _LAYOUTS if keys.keys() <= set(order))
     if box_format == "yxyx" and len(columns) == 4 and order.index(columns[1]) < order.index(columns[0]):
         columns = [columns[at] for at in (1, 0, 3, 2)]  # the option only repeats the header
+    dotted = [cells[column] for _, cells in rows for column in columns if "." in cells[column]]
+    if dotted and all(re.fullmatch(r"[1-9]\.\d{3}", word) for word in dotted):
+        raise InputError(
+            f"In {path.name}, the point in {dotted[0]!r} could mark thousands or decimals. "
+            "Save the numbers with no mark for thousands."
+        )
     as_corners = (box_format or formats[0]) in ("xyxy", "yxyx")
 
     shapes: dict[tuple[str, str], list[Shape]] = defaultdict(list)

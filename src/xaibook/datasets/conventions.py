@@ -46,8 +46,8 @@ def read_frame(path: Path) -> Frame | None:
             Image.open(path, formats=("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")) as image,
         ):
             has_exif = image.format != "PNG" or "exif" in image.info  # to search a PNG, Pillow decodes it
-            orientation = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
-            orientation = orientation if orientation in range(1, 9) else 1
+            tag = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
+            orientation = tag if isinstance(tag, int) and 1 <= tag <= 8 else 1
             turned = orientation > 4 and image.format != "TIFF"  # Pillow gives a TIFF's size upright
             return Frame(image.size[::-1] if turned else image.size, orientation)
     except Exception:  # each decoder has its own errors
@@ -178,7 +178,8 @@ def decide_stored(drawn: Drawn, box_format: BoxFormat, units: BoxUnits) -> dict[
     if not verdicts:
         upright, stored = (_misfits(turned, box_format, units, stored=stored) for stored in (False, True))
         verdicts = {_many(upright, turned) and not stored}
-    return dict.fromkeys(turned, verdicts.pop() if len(verdicts) == 1 else None) | shown
+    others = verdicts.pop() if len(verdicts) == 1 else None
+    return {name: shown.get(name, others) for name in turned}
 
 
 def decide_stretched(drawn: Drawn) -> dict[str, bool]:
