@@ -1,26 +1,29 @@
 """A user's own images, flat or one folder a class, with any masks, boxes and labels."""
 
 import math
-import warnings
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
+from xaibook.datasets import depth
 from xaibook.datasets.annotations import Annotation
 from xaibook.datasets.images import (
     IMAGE_SUFFIXES,
+    Size,
     box_tensor,
     find_files,
-    image_tensor,
     mask_tensor,
-    open_image,
+    mask_with_details,
+    width_height,
 )
-from xaibook.datasets.matching import ImageNames, class_numbers, find_masks, read_labels, storable
+from xaibook.datasets.labels import find_labels, model_classes
+from xaibook.datasets.masks import find_masks
+from xaibook.datasets.matching import ImageNames, storable
 from xaibook.datasets.regions import (
     ANNOTATION_SUFFIXES,
     BoxFormat,
@@ -31,8 +34,14 @@ from xaibook.datasets.regions import (
 )
 from xaibook.datasets.sample import Dataset, Sample, shuffled
 from xaibook.errors import InputError
+from xaibook.settings import checked
 
+MAX_SIDE = 8192  # of a model's input: one such image takes 800 MB
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
+_HIDDEN = "It is hidden, or belongs to the operating system."
+_OTHER_KIND = f"Its name does not end in one of {', '.join(IMAGE_SUFFIXES)}."
+_NESTED = "It is a folder inside a class folder, and only one level is read."
+_FORBIDDEN = "There is no permission to read it."
 # EXIF's quarter turns: after x and y are swapped, which of them run backwards.
 _BACKWARDS = {5: (), 6: ("x",), 7: ("x", "y"), 8: ("y",)}
 
@@ -48,53 +57,54 @@ class BadAnnotation(InputError):
 def load(
     root: Path,
     *,
-    size: int = 224,
+    size: Size = 224,
     channels: int = 3,
     masks: str | None = None,
     boxes: str | None = None,
     labels: str | None = None,
     classes: int | None = None,
+    class_names: Sequence[str] | str | None = None,
+    white: float | None = None,
+    mask_background: int | str | None = None,
+    mask_void: int | str | None = None,
     box_format: BoxFormat | None = None,
     box_units: BoxUnits | None = None,
 ) -> Dataset:
-    if channels not in (1, 3):
-        raise InputError(f"Image files give 1 channel or 3, not {channels}. Pass a list of Sample instead.")
+    size = _checked_size(size)
+    if channels not in (1, 3, 4):
+        raise InputError(f"Image files give 1, 3 or 4 channels, not {channels}. Pass a list of Sample.")
+    if white == 0:
+        raise InputError("--white must be above 0: it is the stored value that the model sees as 1.")
+    known = model_classes(class_names, classes)
     given = {"masks": masks, "boxes": boxes, "labels": labels}
     sources = {kind: Path(path).expanduser() for kind, path in given.items() if path is not None}
     excluded = {path.resolve() for path in sources.values()} - {root.resolve()}
     outlined = masks is not None and holds_outlines(sources["masks"])
-    files = _image_files(root, excluded, None if outlined else sources.get("masks"))
+    mask_folder = None if outlined else sources.get("masks")
+    if not mask_folder and (mask_background, mask_void) != (None, None):
+        raise InputError(
+            "--mask-background and --mask-void are for a folder of mask images, given by --masks."
+        )
+    files = _image_files(root, excluded, mask_folder)
     names = ImageNames(files)
-    notes: list[str] = []
+    with_boxes = any(path.resolve() == root.resolve() for path in sources.values())
+    if isinstance(class_names, str):
+        excluded.add(Path(class_names).expanduser().resolve())
+    skipped = dict(_skipped(root, root, set(files.values()), excluded, with_boxes))
+    levels = depth.survey(list(files.values()), channels, white)
+    notes = [*_remarks(root, files, skipped), *levels.notes]
     regions = []
     if outlined:
         regions.append(read_outlines(sources["masks"], names, notes, box_units))
-    elif masks is not None:
-        regions.append(names.match(find_masks(sources["masks"], names), "masks", sources["masks"], notes))
+    elif mask_folder:
+        regions.append(find_masks(mask_folder, names, notes, mask_background, mask_void))
     if boxes is not None:
         regions.append(read_boxes(sources["boxes"], names, notes, box_format, box_units))
-    if labels is None:
-        class_of = {name: name.partition("/")[0] for name in files if "/" in name}
-        class_names = set(class_of.values())
-    else:
-        listed = read_labels(sources["labels"])
-        class_of = names.match(listed, "labels", sources["labels"], notes)
-        class_names = set(listed.values())
-    numbers = class_numbers(class_names, classes, folders=labels is None)
-    if numbers is None:
-        problem = (
-            f"The {len(class_names)} class names, such as {max(class_names)!r}, cannot be matched to the "
-            f"model's {classes} classes. List each image's class number, from 0, in a CSV of labels."
-        )
-        if labels is not None:
-            raise InputError(problem)
-        notes.append(problem)
-    numbered = {name: numbers[title] for name, title in class_of.items()} if numbers else {}
+    numbered, titles = find_labels(sources.get("labels"), names, notes, classes, known)
 
     def read(name: str) -> Sample:
-        image = open_image(files[name], upright=True)
-        _warn_if_dark(image)
-        sample = Sample(name, image_tensor(image, size, channels), numbered.get(name))
+        pixels, image = levels.read(files[name], size, channels)
+        sample = Sample(name, pixels, numbered.get(name))
         problems = []
         for readers in regions:
             try:
@@ -105,11 +115,21 @@ def load(
             raise BadAnnotation(" ".join(problems), sample)
         return sample
 
-    with_boxes = any(path.resolve() == root.resolve() for path in sources.values())
-    skipped = dict(_skipped(root, root, set(files.values()), excluded, with_boxes))
-    titles = {number: title for title, number in (numbers or {}).items() if not title.isdigit()}
     dataset = Dataset(storable(root.resolve().name), shuffled(files), read, labels=numbered)
-    return replace(dataset, class_titles=titles, skipped=skipped, notes=tuple(notes))
+    return replace(dataset, class_titles=titles, skipped=skipped, notes=tuple(map(storable, notes)))
+
+
+def _checked_size(size: object) -> tuple[int, int]:
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise InputError(f"size must be a side, or a height and a width, not {size!r}.")
+    height, width = (checked("size", side, int) for side in sides)
+    if height * width > MAX_SIDE**2:
+        raise InputError(
+            f"A size of {width:,} x {height:,} pixels is past the limit of {MAX_SIDE:,} x {MAX_SIDE:,}. "
+            "Give --size the side of the model's input."
+        )
+    return height, width
 
 
 def _image_files(root: Path, excluded: Collection[Path], masks: Path | None) -> dict[str, Path]:
@@ -117,9 +137,10 @@ def _image_files(root: Path, excluded: Collection[Path], masks: Path | None) -> 
         raise InputError("Masks among the images would count as images. Give them their own folder.")
     files = [path for path in find_files(root) if path.parent.resolve() not in excluded]
     if not files:
+        others = _remarks(root, {}, dict(_skipped(root, root, (), excluded, with_boxes=False)))
+        expected = f"Expected files that end in {', '.join(IMAGE_SUFFIXES)}."
         raise InputError(
-            f"No images in {root} or in the folders directly under it. "
-            f"Expected files that end in {', '.join(IMAGE_SUFFIXES)}."
+            " ".join([f"No images in {root} or in the folders directly under it.", expected, *others])
         )
     return {storable(path.relative_to(root).as_posix()): path for path in files}
 
@@ -127,51 +148,66 @@ def _image_files(root: Path, excluded: Collection[Path], masks: Path | None) -> 
 def _skipped(
     root: Path, folder: Path, used: Collection[Path], excluded: Collection[Path], with_boxes: bool
 ) -> Iterator[tuple[str, str]]:
-    for path in sorted(folder.iterdir()):
+    try:
+        paths = sorted(folder.iterdir())
+    except PermissionError:
+        paths = []
+        yield f"{storable(folder.relative_to(root).as_posix())}/", _FORBIDDEN
+    for path in paths:
         name = storable(path.relative_to(root).as_posix())
-        if (
-            path in used
-            or path.resolve() in excluded
-            or (with_boxes and path.suffix.lower() in ANNOTATION_SUFFIXES)
-        ):
+        is_annotation = with_boxes and path.suffix.lower() in ANNOTATION_SUFFIXES
+        if path in used or is_annotation or path.resolve() in excluded:
             continue
         if path.name.startswith(".") or path.name.lower() in _CLUTTER:
-            yield name, "It is hidden, or belongs to the operating system."
+            yield name, _HIDDEN
         elif not path.is_dir():
-            yield name, f"Its name does not end in one of {', '.join(IMAGE_SUFFIXES)}."
+            yield name, _OTHER_KIND
         elif folder != root:
-            yield f"{name}/", "It is a folder inside a class folder, and only one level is read."
+            yield f"{name}/", _NESTED
         else:
-            try:
-                yield from _skipped(root, path, used, excluded, with_boxes)
-            except PermissionError:
-                yield f"{name}/", "There is no permission to read it."
+            yield from _skipped(root, path, used, excluded, with_boxes)
 
 
-def _warn_if_dark(image: Image.Image) -> None:
-    if image.mode.startswith("I;16") and 0 < np.asarray(image).max() < 4096:
-        warnings.warn(
-            "Some 16-bit images have no value above 4095, and are read as nearly black. If they hold "
-            "fewer bits, scale them so that white is 65535.",
-            stacklevel=2,
+def _remarks(root: Path, files: Collection[str], skipped: Mapping[str, str]) -> Iterator[str]:
+    """Count what is skipped by its cause, and the images that may be another's copy or mask."""
+    kinds = Counter(
+        Path(name).suffix.lower() or "no extension" for name, why in skipped.items() if why == _OTHER_KIND
+    )
+    nested = [root / name for name, why in skipped.items() if why == _NESTED]
+    inside = sum(path.suffix.lower() in IMAGE_SUFFIXES for folder in nested for path in folder.rglob("*"))
+    commonest = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(5))
+    causes = {
+        _OTHER_KIND: f"files of a kind that is not read ({commonest})",
+        _NESTED: f"folders inside a class folder (images in them: {inside:,})",
+        _HIDDEN: "hidden or system files",
+        _FORBIDDEN: "folders with no permission to read them",
+    }
+    for reason, cause in causes.items():
+        if names := [name for name, why in skipped.items() if why == reason]:
+            yield f"Skipped {cause}: {len(names):,}, such as {names[0]!r}."
+    stems = Counter(name.rpartition(".")[0].removesuffix("_mask") for name in files)
+    if twins := [name for name in files if stems[name.rpartition(".")[0].removesuffix("_mask")] > 1]:
+        yield (
+            f"{len(twins):,} of the images share a name but for its ending, such as {twins[0]!r} and "
+            f"{twins[1]!r}. Each is read as an image: move any copies or masks out of the folder."
         )
 
 
 def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample:
-    size = sample.image.shape[-1]
+    size = (sample.image.shape[1], sample.image.shape[2])
     drawn_at = region.drawn_at or image.size
     backwards = _rotation(region.file, drawn_at, image)
 
-    def upright(mask: np.ndarray | None) -> Tensor | None:
-        if mask is not None and backwards is not None:
-            mask = np.flip(mask.T, ["yx".index(axis) for axis in backwards])
-        return None if mask is None else mask_tensor(mask, size)
+    def upright(mask: np.ndarray) -> np.ndarray:
+        return mask if backwards is None else np.flip(mask.T, ["yx".index(axis) for axis in backwards])
 
     if region.mask is not None:
-        sample = replace(sample, mask=upright(region.mask), ignore=upright(region.ignore))
+        mask = mask_with_details(upright(region.mask), size)
+        ignore = None if region.ignore is None else mask_tensor(upright(region.ignore), size) & ~mask
+        sample = replace(sample, mask=mask, ignore=ignore)
     if not region.boxes:
         return sample
-    boxes = box_tensor(region.boxes, drawn_at, size)
+    boxes = box_tensor(region.boxes, drawn_at, size if backwards is None else size[::-1])
     if not (boxes[:, 2:] > boxes[:, :2]).all(1).any():
         raise InputError(
             f"No box in {region.file} lies on this image of {drawn_at[0]} x {drawn_at[1]} pixels. "
@@ -180,7 +216,7 @@ def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample
     if backwards is not None:
         corners = boxes.view(-1, 2, 2).flip(2)
         mirrored = torch.tensor([axis in backwards for axis in "xy"])
-        boxes = torch.where(mirrored, size - corners.flip(1), corners).flatten(1)
+        boxes = torch.where(mirrored, torch.tensor(width_height(size)) - corners.flip(1), corners).flatten(1)
     return replace(sample, boxes=boxes)
 
 

@@ -1,27 +1,21 @@
-"""Find a user's masks, boxes and labels, and match them to images and to a model's classes."""
+"""Match the entries of a user's masks, boxes and labels to images."""
 
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Literal, TypeVar
 
-from xaibook.datasets import annotations
 from xaibook.datasets.annotations import Annotation
-from xaibook.datasets.imagenet import indices_by_name
-from xaibook.datasets.images import IMAGE_SUFFIXES, find_files
+from xaibook.datasets.images import IMAGE_SUFFIXES
 from xaibook.errors import InputError
 
 FILE_HEADINGS = (
     *("filename", "filepath", "imagepath", "imagename", "imagefile", "imgpath", "imgname", "fname"),
     *("file", "path", "image", "img", "photo", "imageid", "sample", "name", "id"),
-)
-_LABEL_HEADINGS = (
-    *("labelid", "classid", "classindex", "label", "class", "target"),
-    *("labels", "labelname", "classname", "category", "y"),
 )
 # Folders that say what kind of file they hold, and not which images.
 _CONTAINER = re.compile(
@@ -154,49 +148,3 @@ class ImageNames:
                 )
         first = f"The first is for {strays[0]!r}" if strays else "It lists none"
         return f"{first}, and the first image is {min(self.ids)!r}. Give each the name of its image."
-
-
-def find_masks(path: Path, names: ImageNames) -> Readers:
-    readers = _one_file_each(path, IMAGE_SUFFIXES, annotations.read_mask).items()
-    # MVTec AD and many others add "_mask" to the stem.
-    return {
-        name if names.find(name, path.name) else name.removesuffix("_mask"): read for name, read in readers
-    }
-
-
-def _one_file_each(folder: Path, suffixes: Sequence[str], read: Callable[[Path], Annotation]) -> Readers:
-    if not folder.is_dir():
-        raise InputError(f"There is no folder at {folder}. Check the path.")
-    # Where a stem has a PNG and a photo, the PNG is the mask.
-    files = sorted(find_files(folder, suffixes), key=lambda path: path.suffix.lower() == ".png")
-    return {path.relative_to(folder).with_suffix("").as_posix(): partial(read, path) for path in files}
-
-
-def read_labels(path: Path) -> dict[str, str]:
-    """Read each label by the name of its image, both as the file writes them."""
-    labels: dict[str, str] = {}
-    for line, cells in annotations.read_csv(path, {"file": FILE_HEADINGS, "label": _LABEL_HEADINGS}):
-        name = cells["file"]
-        label = re.sub(r"^(\d+)[.,]0+$", r"\1", cells["label"])  # pandas saves integers with a gap as floats
-        if name and label and labels.setdefault(name, label) != label:
-            raise InputError(
-                f"{path.name}, line {line}: {name!r} is labelled {label!r} here and {labels[name]!r} above. "
-                "Keep one label for each image."
-            )
-    return labels
-
-
-def class_numbers(names: Collection[str], classes: int | None, *, folders: bool) -> dict[str, int] | None:
-    """Number each name among a model's `classes`, or return None if that cannot be known.
-
-    A full set of folders is numbered alphabetically, as torchvision's ImageFolder does for training.
-    """
-    alphabetical = {name: index for index, name in enumerate(sorted(names))}
-    if folders and classes in (None, len(names)):
-        return alphabetical
-    if all(re.fullmatch("[0-9]{1,9}", name) for name in names):
-        fits = classes is None or all(int(name) < classes for name in names)
-        return {name: int(name) for name in names} if fits else None
-    if classes == 1000 and all(name.casefold() in indices_by_name() for name in names):
-        return {name: indices_by_name()[name.casefold()] for name in names}
-    return alphabetical if classes in (None, len(names)) else None
