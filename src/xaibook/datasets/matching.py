@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Literal, TypeVar
@@ -31,6 +32,8 @@ Readers = dict[str, Callable[[], Annotation]]
 
 def storable(name: str) -> str:
     """Escape the bytes of a file's name that are no text, which nothing could store or print."""
+    with suppress(UnicodeError):  # under an ASCII locale, Python leaves every accent as bytes
+        return name.encode(errors="surrogateescape").decode()
     return name.encode(errors="backslashreplace").decode()
 
 
