@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
 from xaibook.datasets import depth
@@ -19,7 +18,6 @@ from xaibook.datasets.images import (
     find_files,
     mask_tensor,
     mask_with_details,
-    width_height,
 )
 from xaibook.datasets.labels import find_labels, model_classes
 from xaibook.datasets.masks import find_masks
@@ -207,17 +205,7 @@ def _annotated(sample: Sample, region: Annotation, image: Image.Image) -> Sample
         sample = replace(sample, mask=mask, ignore=ignore)
     if not region.boxes:
         return sample
-    boxes = box_tensor(region.boxes, drawn_at, size if backwards is None else size[::-1])
-    if not (boxes[:, 2:] > boxes[:, :2]).all(1).any():
-        raise InputError(
-            f"No box in {region.file} lies on this image of {drawn_at[0]} x {drawn_at[1]} pixels. "
-            "Give boxes in the image's own pixels."
-        )
-    if backwards is not None:
-        corners = boxes.view(-1, 2, 2).flip(2)
-        mirrored = torch.tensor([axis in backwards for axis in "xy"])
-        boxes = torch.where(mirrored, torch.tensor(width_height(size)) - corners.flip(1), corners).flatten(1)
-    return replace(sample, boxes=boxes)
+    return replace(sample, boxes=box_tensor(region.boxes, drawn_at, size))
 
 
 def _rotation(file: str, drawn_at: tuple[int, int], image: Image.Image) -> tuple[str, ...] | None:
