@@ -207,8 +207,10 @@ def test_one_odd_file_among_masks_is_refused_alone(read, monkeypatch):
     with pytest.raises(xb.XaibookError, match=r"4\.png looks like a photo"):
         data[4]
     monkeypatch.setattr("xaibook.datasets.masks.SURVEYED", 1)
-    with pytest.raises(xb.XaibookError, match=r"1\.png holds 1 and 255, unlike most"):
-        read(grey(DISC * 255), grey(DISC + RING * 255))[1]
+    data = read(*[grey(DISC * 255)] * 2, grey(DISC + RING * 255), *[grey(DISC * 255)] * 2)
+    assert "judged from 1 of them" in data.notes[0]
+    with pytest.raises(xb.XaibookError, match=r"2\.png holds 1 and 255, unlike most"):
+        data[2]
 
 
 def test_the_mask_is_found_beside_its_photo(read, tmp_path):

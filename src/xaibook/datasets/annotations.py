@@ -1,4 +1,4 @@
-"""The file formats of annotations: CSV as spreadsheets save it, VOC's XML, COCO's JSON and mask images."""
+"""The file formats of annotations: CSV as spreadsheets save it, VOC's XML and COCO's JSON."""
 
 import csv
 import io
@@ -13,11 +13,9 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from defusedxml import ElementTree
 from globox import BoundingBox, ParsingError
-from PIL import Image
 from pycocotools import mask as rle
-from scipy.ndimage import binary_erosion
 
-from xaibook.datasets.images import Boxes, open_image
+from xaibook.datasets.images import Boxes
 from xaibook.errors import InputError, describe
 
 MAX_MEGABYTES = {
@@ -33,10 +31,7 @@ MALFORMED = (
 )
 _MAX_TITLE_LINES = 50
 _MAX_OUTLINE = 10_000_000  # pixels: pycocotools keeps five points for each
-_MAX_MASK_SIDE = 2048  # a larger mask is reduced first, to spare memory
-_MAX_CLASS_ID = 100
 VOID = 255  # VOC's border, which is neither object nor background
-_VOID_COLOUR = (224, 224, 192)
 
 Columns = Mapping[str, Sequence[str]]  # the headings that each column may have, the most specific first
 Json = dict[str, Any]
@@ -229,43 +224,3 @@ def coco_mask(segmentation: Any, height: int, width: int) -> np.ndarray:
         segmentation = rle.frPyObjects(segmentation, height, width)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its use of NumPy 1's API
         return rle.decode(segmentation)
-
-
-def read_mask(path: Path) -> Annotation:
-    """Read a mask image, in whichever way it marks its object."""
-    image = open_image(path, upright=True)
-    drawn_at = image.size
-    lossy = image.format == "JPEG"
-    if max(drawn_at) > _MAX_MASK_SIDE:
-        reduced = min(image.width, _MAX_MASK_SIDE), min(image.height, _MAX_MASK_SIDE)
-        image = image.resize(reduced, Image.Resampling.NEAREST)
-    levels, void = _levels(image)
-    top = levels.max()
-    dim = (levels > 0) & (levels < top / 2)
-    # Smoothing leaves dim pixels only along edges, or in many shades. Class ids fill entire regions.
-    if top >= 200 and (lossy or len(np.unique(levels)) > 64 or not binary_erosion(dim).any()):
-        return Annotation(path.name, drawn_at, levels >= top / 2, void if void.any() else None)
-    if 0 < levels.min() < top:
-        raise InputError(
-            f"{path.name} has several values and none is 0, so its background is not known. "
-            "Save it with 0 for the background."
-        )
-    if top == VOID and image.mode == "L" and levels[levels < top].max() <= _MAX_CLASS_ID:
-        void = levels == top
-    return Annotation(path.name, drawn_at, (levels > 0) & ~void, void if void.any() else None)
-
-
-def _levels(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
-    """Return a number for each pixel that is 0 on the background, and where VOC's void is."""
-    if image.mode not in ("P", "PA", "LA", "RGB", "RGBA", "CMYK"):
-        levels = np.asarray(image) * 1
-        return levels, np.zeros(levels.shape, bool)
-    colours = np.asarray(image.convert("RGBA"))
-    levels = colours[..., :3].max(2)
-    alpha = colours[..., 3]
-    void = (colours[..., :3] == _VOID_COLOUR).all(2)
-    if alpha.min() < alpha.max():
-        return alpha * 1, void
-    if image.mode == "P" and not levels.min() == 0 < levels.max():  # no black to tell the background by
-        levels = np.asarray(image)
-    return levels, void

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 from globox import BoundingBox
-from PIL import ExifTags, Image
+from PIL import ExifTags
 
 from xaibook.datasets.drawings import CVAT, LABELME, MAX_SHARE, YOLO, BoxFormat, BoxUnits, Drawing, Source
-from xaibook.datasets.images import no_pillow_limit
+from xaibook.datasets.images import open_header
 from xaibook.errors import InputError
 
 FORMAT_TITLES: dict[BoxFormat, str] = {
@@ -41,10 +41,7 @@ Drawn = Mapping[str, tuple[Drawing, Frame]]  # by image id
 def read_frame(path: Path) -> Frame | None:
     """Read an image's header. A damaged file gives None, and is reported when its pixels are read."""
     try:
-        with (
-            no_pillow_limit(),
-            Image.open(path, formats=("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")) as image,
-        ):
+        with open_header(path) as image:
             has_exif = image.format != "PNG" or "exif" in image.info  # to search a PNG, Pillow decodes it
             tag = image.getexif().get(ExifTags.Base.Orientation) if has_exif else 1
             orientation = tag if isinstance(tag, int) and 1 <= tag <= 8 else 1

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ImageColor
 
 from xaibook.datasets.annotations import Annotation
-from xaibook.datasets.images import IMAGE_SUFFIXES, find_files, spread
+from xaibook.datasets.images import IMAGE_SUFFIXES, find_files
 from xaibook.datasets.mask_files import (
     COLOUR,
     NOISE,
@@ -25,9 +25,12 @@ from xaibook.datasets.mask_files import (
     summarise,
 )
 from xaibook.datasets.matching import ImageNames, Readers
+from xaibook.datasets.sample import shuffled
 from xaibook.errors import InputError
 
-SURVEYED = 500  # masks: any other that contradicts them is refused when it is read
+# Past either limit, the other masks are not surveyed. One that contradicts the rest is refused when read.
+SURVEYED = 500
+SURVEYED_PIXELS = 10**9
 _SMALL_ID = 20  # so dark that no one would draw a class with it
 _RANKS = {".png": 1, ".jpg": -1, ".jpeg": -1}
 _WHITES = (255, 65535)
@@ -82,7 +85,9 @@ class Convention:
 class _Survey:
     """What the masks hold between them. Its size does not grow with theirs."""
 
+    tried: int = 0
     read: int = 0
+    pixels: int = 0
     photos: list[Path] = field(default_factory=list)
     alpha: int = 0
     smoothed: int = 0
@@ -158,8 +163,8 @@ def _decide(images: Mapping[Path, Path], background: Value | None, void: Value |
     threshold = (min(seen.plateaus, default=0) or max(seen.contrast, 2 * NOISE)) / 2
     is_open = void is None and voided is None and not seen.alpha and not _may_have_void(objects)
     note = _note(seen, chosen, objects - {voided}, voided, threshold if is_smoothed else None)
-    if note and len(images) > SURVEYED:
-        note += f" That was judged from {SURVEYED} of them."
+    if note and seen.tried < len(images):
+        note += f" That was judged from {seen.tried} of them."
     surveyed = frozenset(objects) if is_open else None
     painted = None if is_alpha or given is None else chosen
     return Convention(
@@ -170,7 +175,11 @@ def _decide(images: Mapping[Path, Path], background: Value | None, void: Value |
 def _survey(images: Mapping[Path, Path], background: int | None, is_alpha: bool) -> _Survey:
     seen = _Survey()
     compared = []
-    for path in spread(sorted(images), SURVEYED):
+    paths = sorted(images)
+    for path in (paths[int(index)] for index in shuffled(map(str, range(len(paths))))):
+        if seen.tried >= SURVEYED or seen.pixels > SURVEYED_PIXELS:
+            break
+        seen.tried += 1
         try:
             pixels = read_pixels(path, None if is_alpha else background)
         except InputError:  # it is reported when its image is read
@@ -180,6 +189,7 @@ def _survey(images: Mapping[Path, Path], background: int | None, is_alpha: bool)
                 f"{path.name} has transparent pixels and black ones, and either may be its background. Give "
                 "--mask-background transparent, or black for both."
             )
+        seen.pixels += pixels.values.size
         summary = summarise(pixels)
         if len(compared) < 5 and (summary.is_smoothed or len(summary.values) > 2):
             with suppress(InputError, ValueError):
