@@ -174,7 +174,7 @@ def _decide(images: Mapping[Path, Path], background: Value | None, void: Value |
 
 def _survey(images: Mapping[Path, Path], background: int | None, is_alpha: bool) -> _Survey:
     seen = _Survey()
-    compared = []
+    compared: list[bool] = []
     paths = sorted(images)
     for path in (paths[int(index)] for index in shuffled(map(str, range(len(paths))))):
         if seen.tried >= SURVEYED or seen.pixels > SURVEYED_PIXELS:
