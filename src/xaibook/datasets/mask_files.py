@@ -131,8 +131,8 @@ def _is_smoothed(values: np.ndarray, levels: np.ndarray) -> bool:
     between = (ndimage.minimum_filter(levels, 3) < levels) & (levels < ndimage.maximum_filter(levels, 3))
     is_between = np.bincount(codes[between], minlength=len(kinds)) > counts / 2
     steps = np.concatenate([np.abs(np.diff(levels.astype(np.int16), axis=axis)).ravel() for axis in (0, 1)])
-    if levels.max() < NOISE:  # a soft mask that marks nothing rises by single levels
-        return bool(steps.max() < 2)
+    if levels.max() < NOISE:  # a soft mask that marks nothing rises by small steps
+        return bool(steps.max() <= levels.max() / 3)
     is_ramp = len(kinds) > 32 and (steps > 4).sum() < (steps > 0).sum() / 10
     is_noisy = is_thin.sum() > max(8, len(kinds) / 2)
     return bool(is_ramp or is_noisy or (is_thin & is_between).sum() >= max(1, (len(kinds) - 2) / 2))
