@@ -227,6 +227,7 @@ def test_a_table_is_read_one_way(photos, tmp_path, text, options, expected):
         ("a.txt", "0 0.2 0.4 0.2 0.4\n0 0.2 0.4", "a.txt, line 2"),
         ("a.txt", "Car 0 0 -1.5 20 20 60 60 1.8 0.4 1.2 1.8 1.4 8.4 0.01", "is not YOLO"),
         ("a.json", labelme(("rectangle", [[1, 2, 3]])), "LabelMe JSON for a.png .* is malformed"),
+        ("a.json", labelme(("rectangle", [[math.inf, 2], [30, 40]])), "infs or NaNs"),
         ("a.xml", '<!DOCTYPE x [<!ENTITY e "thing">]>' + voc(1, 1, 9, 9), "EntitiesForbidden"),
         ("c.xml", '<!DOCTYPE x [<!ENTITY e "thing">]>' + cvat(""), "EntitiesForbidden"),
         ("c.xml", '<annotations><track id="0"/></annotations>', "CVAT for images"),

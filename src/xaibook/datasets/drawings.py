@@ -131,7 +131,7 @@ def _polygon(points: np.ndarray, label: str) -> Shape:
 
 
 def _points(numbers: object) -> np.ndarray:
-    return np.array(numbers, float).reshape(-1, 2) @ np.array([1, 1j])
+    return np.asarray_chkfinite(numbers, float).reshape(-1, 2) @ np.array([1, 1j])
 
 
 def _corners(box: BoundingBox) -> np.ndarray:
