@@ -104,7 +104,8 @@ def frozen_eval(model: nn.Module) -> Iterator[None]:
         for weight, _, _ in weights:
             weight.requires_grad_(False)
             weight.grad = None
-        with torch.inference_mode(False), torch.enable_grad(), ieee_fp32(matmul=False):
+        eager = torch.compiler.set_stance("force_eager")  # compiled code ignores hooks that are added later
+        with eager, torch.inference_mode(False), torch.enable_grad(), ieee_fp32(matmul=False):
             yield
     finally:
         for module, training in modes:
@@ -123,6 +124,7 @@ class Engine:
     fast: Model  # fused, in the precision that the caller chose
     classes: int = 0  # until a pass has shown how many there are
     randomised: dict[int, "Engine"] = field(default_factory=dict)  # by seed, made when first asked for
+    probed: dict[Any, Any] = field(default_factory=dict)  # what `probes.once` has learnt of the model
 
     def plain(self) -> "Engine":
         """Return this engine on torch's usual kernels, which every method can use, for comparing costs."""
