@@ -48,24 +48,39 @@ def gallery(
     """
     strips: list[_Strip] = []
     scales = set()
+    channel_notes = set()
     for heading, image, mask, maps in rows:
-        tiles = [(noun, noun, _tile(np.asarray(image, dtype=float).transpose(1, 2, 0), mask))]
+        channel_notes.add(_channel_note(image))
+        tiles = [(noun, noun, _tile(_rgb(image), mask))]
         for method, heatmap in maps.items():
             label = method_title(method)
             values = np.asarray(heatmap, dtype=float)
             if values.ndim == 3:
-                tiles.append((label, label, _tile(values.transpose(1, 2, 0), mask)))
+                tiles.append((label, label, _tile(_rgb(values), mask)))
                 continue
             if not np.isfinite(values).all() or values.min() == values.max():
                 label = f"{label} (degenerate)"
             scales.add(_SIGNED if values.min() < 0 else _PLAIN)
             tiles.append((label, f"{label} map", _tile(_coloured(np.nan_to_num(values)), mask)))
         strips.append((heading, tiles))
+    caption += "".join(sorted(channel_notes))
     if scales:
         colours = f"{_PLAIN} or, if it is signed, {_SIGNED}" if len(scales) > 1 else min(scales)
         caption += f" Each heatmap has its own scale, {colours}, cut at its 99.5th percentile."
     body = render("gallery.html", strips=strips, address=data_address)
     return Plot(body, caption.strip(), partial(_figure, strips) if strips else None)
+
+
+def _rgb(image: ArrayLike) -> np.ndarray:
+    """Turn (C, H, W) into (H, W, 3): the first three channels, or the first in grey if there are fewer."""
+    values = np.asarray(image, dtype=float)
+    return values[[0, 1, 2] if len(values) >= 3 else [0, 0, 0]].transpose(1, 2, 0).clip(0, 1)
+
+
+def _channel_note(image: ArrayLike) -> str:
+    count = np.shape(image)[0]
+    shown = "first is shown, in grey" if count < 3 else "first three are shown, as red, green and blue"
+    return "" if count in (1, 3) else f" Of an image's {count} channels, the {shown}."
 
 
 def _coloured(values: np.ndarray) -> np.ndarray:
@@ -78,7 +93,7 @@ def _coloured(values: np.ndarray) -> np.ndarray:
 def _tile(colours: np.ndarray, mask: ArrayLike | None) -> Image.Image:
     # A small image is enlarged here, where its pixels can stay sharp.
     blocks = np.ones([max(1, _SIDE // side) for side in colours.shape[:2]])
-    colours = np.kron(np.broadcast_to(colours, (*colours.shape[:2], 3)), blocks[..., None])
+    colours = np.kron(colours, blocks[..., None])
     if mask is not None:
         inside = np.kron(np.asarray(mask), blocks).astype(bool)
         colours[inside & ~binary_erosion(inside, iterations=2, border_value=1)] = _MASK_GREEN
@@ -173,7 +188,7 @@ def _draw_points(image: np.ndarray, patch: int, level: Sequence[np.ndarray], axe
 
 
 def _draw_image(image: np.ndarray, axes: Axes) -> None:
-    axes.imshow(image.transpose(1, 2, 0).clip(0, 1), "gray", extent=(0, 1, 1, 0))
+    axes.imshow(_rgb(image) if len(image) > 1 else image[0].clip(0, 1), "gray", extent=(0, 1, 1, 0))
     axes.set_axis_off()
 
 
@@ -196,7 +211,7 @@ def deletion_explorer(
     It works in a static page. The result's `figure` is a still of all the curves, with a panel for each fill.
 
     Args:
-        image: (3, H, W) in [0, 1].
+        image: (C, H, W) in [0, 1].
         ranks: By method, each pixel's place in the order of removal, as (H, W) shares from 0 to below 1.
         fills: By name, the image whose pixels replace the removed ones.
         curves: By (method, fill), the probability at evenly spaced shares from 0 to 1.
@@ -227,11 +242,11 @@ def deletion_explorer(
         for step, value in enumerate(curve)
     ]
     labels = ("Share of pixels removed", "Probability (lower is better)")
-    return Plot(body, caption, lambda: line_plot(points, *labels).figure)
+    return Plot(body, (caption + _channel_note(image)).strip(), lambda: line_plot(points, *labels).figure)
 
 
 def _rgb_png(image: ArrayLike) -> str:
-    return _png((np.asarray(image).transpose(1, 2, 0).clip(0, 1) * 255).round())
+    return _png((_rgb(image) * 255).round())
 
 
 def _png(values: np.ndarray) -> str:
