@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from xaibook.errors import InputError
+from xaibook.explainers.gradients import require_gradient
 from xaibook.explainers.method import Batch
-from xaibook.models.anatomy import class_token_vit, recording_attention, token_grid
-from xaibook.models.attention import Heads, plain_vit, read_heads
+from xaibook.models.anatomy import class_token_vit, find_target_layer, recording_attention
+from xaibook.models.attention import Heads, plain_vit, read_heads, swin_blocks
+from xaibook.models.probes import check_grid, once
 
 
 def rollout(batch: Batch, *, blocks: int | None = None, pool: int | None = None) -> Tensor:
@@ -21,15 +23,15 @@ def rollout(batch: Batch, *, blocks: int | None = None, pool: int | None = None)
         pool: Average the map down to this many cells a side before it is resized.
     """
     vit = class_token_vit(batch.model)
-    _check_blocks(blocks, len(vit.blocks))
+    tokens = once(batch.engine, find_target_layer, batch.model, batch.images)
     with recording_attention(vit) as matrices, torch.no_grad():
         batch.model(batch.images)
+    _check_blocks(blocks, len(matrices))
     row = torch.zeros_like(matrices[0][:, 0, :1], dtype=batch.images.dtype)
     row[..., 0] = 1
     for attention in matrices[::-1][:blocks]:
         row = (row @ attention.to(row).mean(1) + row) / 2
-    patches = row[:, 0, vit.num_prefix_tokens :]
-    return batch.upsampled(patches.unflatten(1, token_grid(vit, batch.images)), pool)
+    return batch.upsampled(tokens.as_grid(row.mT)[:, 0], pool)
 
 
 def bicam(
@@ -75,6 +77,10 @@ def ag_cam(batch: Batch) -> Tensor:
 
 
 def _heads(batch: Batch, detach: bool) -> list[Heads]:
+    swin = swin_blocks(batch.model)
+    backbone = batch.model.network if swin else plain_vit(batch.model)
+    once(batch.engine, check_grid, batch.model, batch.images, (swin or backbone.blocks)[-1], backbone, True)
+    require_gradient(batch)
     score = partial(batch.target_logit_sum, model=batch.model)
     return batch.shared(("heads", detach), lambda: read_heads(batch.model, batch.images, score, detach))
 

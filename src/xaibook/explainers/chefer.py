@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from xaibook.errors import NotApplicable
+from xaibook.explainers.gradients import require_gradient
 from xaibook.explainers.method import Batch
-from xaibook.models.anatomy import recording_attention, token_grid
+from xaibook.models.anatomy import find_target_layer, recording_attention
 from xaibook.models.attention import plain_vit, split_heads
+from xaibook.models.probes import once
 
 Activations = dict[nn.Module, tuple[Tensor, Tensor]]  # each layer's input and output
 
@@ -30,16 +32,21 @@ def chefer_lrp(batch: Batch) -> Tensor:
     one_head = isinstance(vit.head, nn.Linear) and not hasattr(vit, "head_dist")
     if not one_head or any(type(block.mlp) is not Mlp for block in vit.blocks):
         raise NotApplicable("Chefer's rules need one linear head and two-layer MLPs. Try attn_lrp.")
+    tokens = once(batch.engine, find_target_layer, model, batch.images)
+    require_gradient(batch)
     activations: Activations = {}
 
     def record(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         activations[module] = inputs[0].detach(), output.detach()
 
-    with recording_attention(vit) as matrices, ExitStack() as hooks:
+    with recording_attention(vit) as recorded, ExitStack() as hooks:
         for module in [vit.head, *(layer for block in vit.blocks for layer in _layers(block))]:
             hooks.enter_context(module.register_forward_hook(record))
         logits = model(batch.images.detach().requires_grad_())
-    gradients = torch.autograd.grad(batch.target_logit_sum(logits, model), matrices)
+        matrices = list(recorded)  # a checkpointed block runs again in the backward pass
+        gradients = torch.autograd.grad(batch.target_logit_sum(logits, model), matrices)
+    if vit.head not in activations or not _ranks_alike(activations[vit.head][1], logits):
+        raise NotApplicable("Chefer's rules start at the ViT's own head, and this model's logits do not.")
 
     one_hot_targets = one_hot(torch.tensor(batch.targets), logits.shape[1]).to(logits)
     relevance = torch.zeros_like(activations[vit.blocks[-1].norm1][0])
@@ -49,7 +56,12 @@ def chefer_lrp(batch: Batch) -> Tensor:
     for block, attention, gradient in reversed(list(zip(vit.blocks, matrices, gradients, strict=True))):
         relevance, of_attention = through_block(block, activations, attention.detach(), relevance)
         row = row + row @ (gradient * of_attention).relu().mean(1)
-    return batch.upsampled(row[:, 0, vit.num_prefix_tokens :].unflatten(1, token_grid(vit, batch.images)))
+    return batch.upsampled(tokens.as_grid(row.mT)[:, 0])
+
+
+def _ranks_alike(head: Tensor, logits: Tensor) -> bool:
+    """Tell whether the logits are the head's outputs, but for a temperature or a softmax."""
+    return head.shape == logits.shape and not (logits.gather(1, head.argsort(1)).diff() < 0).any()
 
 
 def through_block(

@@ -5,6 +5,12 @@ from torch import Tensor
 
 from xaibook.explainers.fills import Fill, filled
 from xaibook.explainers.method import Batch
+from xaibook.models.probes import check_gradient, once
+
+
+def require_gradient(batch: Batch) -> None:
+    """Raise NotApplicable unless the whole gradient reaches the image."""
+    once(batch.engine, check_gradient, batch.engine.original, batch.images)
 
 
 def _gradients(batch: Batch) -> Tensor:
@@ -12,6 +18,7 @@ def _gradients(batch: Batch) -> Tensor:
         images = batch.images.detach().requires_grad_()
         return torch.autograd.grad(batch.target_logit_sum(batch.model(images), batch.model), images)[0]
 
+    require_gradient(batch)
     return batch.shared("gradients", compute)
 
 
@@ -30,6 +37,7 @@ def _noisy_gradients(batch: Batch, samples: int, noise: float) -> Tensor:
         per_colour = [mean, gradients.abs().mean(0), (gradients - mean).square().mean(0)]
         return torch.stack(per_colour).sum(1)[None]
 
+    require_gradient(batch)
     return batch.shared(("noisy gradients", samples, noise), lambda: batch.per_image("noise", moments))
 
 

@@ -5,6 +5,7 @@ from captum.attr import GradientShap, IntegratedGradients
 from torch import Tensor
 
 from xaibook.explainers.fills import Fill, filled
+from xaibook.explainers.gradients import require_gradient
 from xaibook.explainers.method import Batch
 
 
@@ -23,6 +24,7 @@ def integrated_gradients(batch: Batch, *, steps: int = 50, baseline: Fill = "mea
             image, start, target, n_steps=steps, internal_batch_size=batch.batch_size
         )
 
+    require_gradient(batch)
     return batch.per_image("integrated_gradients", attribute).sum(1)
 
 
@@ -43,4 +45,5 @@ def gradient_shap(batch: Batch, *, samples: int = 20, baseline: Fill = "mean") -
         parts = [shap.attribute(image, start, n_samples=count, target=target) * count for count in counts]
         return torch.stack(parts).sum(0) / samples
 
+    require_gradient(batch)
     return batch.per_image("gradient_shap", attribute).sum(1)

@@ -9,9 +9,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from xaibook.errors import NotApplicable
+from xaibook.explainers.gradients import require_gradient
 from xaibook.explainers.method import Batch
+from xaibook.models.kernels import is_checkpointing
 
 Variant = Literal["attn", "cp"]
 
@@ -43,11 +47,12 @@ def attn_lrp(batch: Batch, *, gamma: float = 0.25, variant: Variant = "attn") ->
         gamma: A weighted layer counts :math:`1 + \gamma` times the contributions that have its output's sign.
         variant: "cp" is CP-LRP (Ali et al., 2022), in which attention weights and gates are constants.
     """
+    require_gradient(batch)
     # The gamma rule would read a folded batch norm as part of the weights.
     model = batch.engine.original
     images = batch.images.detach().requires_grad_()
     with RelevanceRules(gamma, variant):
-        logits = model(images)
+        logits = model(images).clone()  # one more operation, so that the rules see where the logits came from
     (gradients,) = torch.autograd.grad(batch.target_logit_sum(logits, model), images)
     return ((batch.images - model.mean.to(images)) * gradients).sum(1)
 
@@ -61,14 +66,27 @@ class RelevanceRules(TorchFunctionMode):
         super().__init__()
         self.gamma = gamma
         self.conservative = variant == "cp"
+        self._ruled = WeakIdKeyDictionary()  # the tensors that came from a rule
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        tracked = list(filter(_needs_grad, tree_leaves([args, kwargs])))
+        if not torch.is_grad_enabled() or not tracked:
+            return func(*args, **kwargs)
+        output = self._dispatch(func, args, kwargs)
+        results = list(filter(_needs_grad, tree_leaves(output)))
+        if results and (is_checkpointing() or any(not x.is_leaf and x not in self._ruled for x in tracked)):
+            raise NotApplicable(
+                "AttnLRP's rules cannot see into TorchScript, gradient checkpointing or a custom "
+                "autograd.Function. Pass the plain module, or use another method."
+            )
+        self._ruled.update((tensor, True) for tensor in results)
+        return output
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.__name__
         in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
         name = name if name.endswith("__") else name.removesuffix("_")
-        if not torch.is_grad_enabled() or not any(map(_needs_grad, [*args, *kwargs.values()])):
-            return func(*args, **kwargs)
         if not in_place or name in _UNCHANGED:
             return self._apply(name, func, args, kwargs)
         plain = func if "inplace" in kwargs else getattr(torch, name, None)
@@ -115,9 +133,7 @@ def _no_rule(name: str) -> NotApplicable:
 
 
 def _needs_grad(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_needs_grad, value))
-    return isinstance(value, Tensor) and value.requires_grad
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(value))
 
 
 def _magnitude(value: Any) -> Any:

@@ -5,11 +5,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from xaibook.errors import InputError, NotApplicable, unknown
 from xaibook.models.model import Model
+from xaibook.models.probes import (
+    check_eager,
+    check_gradient,
+    check_grid,
+    is_stock,
+    output_of,
+    upstream,
+    watch,
+)
 
 Layout = Literal["NCHW", "NHWC", "tokens"]
 LayerLike = str | nn.Module | None  # a name, a module, or the family's own
@@ -21,27 +30,39 @@ class NetworkFamily(NamedTuple):
 
     cam_layer: Callable[[Any], nn.Module]
     layout: Layout
+    prefix_tokens: int = 0  # before the patches, unless the network counts them itself
+
+
+def _last_named(name: str) -> Callable[[Any], nn.Module]:
+    return lambda net: [module for path, module in net.named_modules() if path.endswith(name)][-1]
 
 
 # After a ViT's last attention only the class token reaches the output, so CAMs read just before it.
-_VIT = NetworkFamily(lambda net: net.blocks[-1].norm1, "tokens")
+_VIT = NetworkFamily(lambda net: net.blocks[-1].norm1, "tokens", 1)
 _LAST_STAGE = NetworkFamily(lambda net: net.stages[-1], "NCHW")
 _SWIN = NetworkFamily(lambda net: net.norm, "NHWC")
+_TOKEN_SWIN = NetworkFamily(lambda net: net.layernorm, "tokens")
 
-# By timm's class name. Subclasses, such as distilled DeiT, follow their base.
+# By library and class name. Subclasses, such as timm's distilled DeiT, follow their base.
 FAMILIES = {
-    "ResNet": NetworkFamily(lambda net: net.layer4, "NCHW"),
-    "DenseNet": NetworkFamily(lambda net: net.features.norm5, "NCHW"),
-    "VisionTransformer": _VIT,
-    "Beit": _VIT,
-    "Eva": _VIT,
-    "SwinTransformer": _SWIN,
-    "SwinTransformerV2": _SWIN,
-    "PyramidVisionTransformerV2": _LAST_STAGE,
-    "MaxxVit": _LAST_STAGE,
-    "ByobNet": _LAST_STAGE,  # MobileViT
-    "EfficientVit": _LAST_STAGE,
-    "ConvNeXt": _LAST_STAGE,
+    "timm.ResNet": NetworkFamily(lambda net: net.layer4, "NCHW"),
+    "timm.DenseNet": NetworkFamily(lambda net: net.features.norm5, "NCHW"),
+    "timm.VisionTransformer": _VIT,
+    "timm.Beit": _VIT,
+    "timm.Eva": _VIT,
+    "timm.SwinTransformer": _SWIN,
+    "timm.SwinTransformerV2": _SWIN,
+    "timm.PyramidVisionTransformerV2": _LAST_STAGE,
+    "timm.MaxxVit": _LAST_STAGE,
+    "timm.ByobNet": _LAST_STAGE,  # MobileViT
+    "timm.EfficientVit": _LAST_STAGE,
+    "timm.ConvNeXt": _LAST_STAGE,
+    "torchvision.VisionTransformer": NetworkFamily(_last_named("ln_1"), "tokens", 1),
+    "torchvision.SwinTransformer": _SWIN,
+    "transformers.ViTModel": NetworkFamily(_last_named("layernorm_before"), "tokens", 1),
+    "transformers.DeiTModel": NetworkFamily(_last_named("layernorm_before"), "tokens", 2),
+    "transformers.SwinModel": _TOKEN_SWIN,
+    "transformers.Swinv2Model": _TOKEN_SWIN,
 }
 
 
@@ -54,11 +75,14 @@ class TargetLayer:
     layout: Layout
     prefix_tokens: int = 0
     token_grid: tuple[int, int] = (0, 0)
+    merges: bool = False  # as in a Swin, each stage halves that grid, rounding up
 
     def as_grid(self, output: Tensor) -> Tensor:
         """Reshape the layer's output, or its gradient, to (N, C, h, w)."""
         rows, columns = self.token_grid
         if self.layout == "tokens" and output.ndim == 3:
+            while self.merges and rows * columns > output.shape[1]:
+                rows, columns = (-(-side // 2) for side in (rows, columns))
             if output.shape[1] == self.prefix_tokens + rows * columns:
                 return output[:, self.prefix_tokens :].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
         elif self.layout != "tokens" and output.ndim == 4:
@@ -69,12 +93,13 @@ class TargetLayer:
         )
 
 
-def _backbone(model: Model) -> tuple[Any, NetworkFamily | None]:
-    """Find the first timm network of a known family inside `model`, however the caller has wrapped it."""
+def _backbone(model: Model, layer: nn.Module | None = None) -> tuple[Any, NetworkFamily | None]:
+    """Find the first network of a known family inside `model`, or the one that holds `layer`."""
     for module in model.network.modules():
         for kind in type(module).__mro__:
-            if kind.__module__.startswith("timm.") and kind.__name__ in FAMILIES:
-                return module, FAMILIES[kind.__name__]
+            family = FAMILIES.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}")
+            if family and (layer is None or layer in module.modules()):
+                return module, family
     return model.network, None
 
 
@@ -88,8 +113,18 @@ def _is_plain_cnn(network: nn.Module) -> bool:
 
 
 def token_grid(backbone: Any, images: Tensor) -> tuple[int, int]:
-    """Count the rows and columns of a ViT's patches."""
+    """Count the rows and columns of the patches of a timm ViT that is given `images`."""
     return backbone.patch_embed.dynamic_feat_size(tuple(images.shape[-2:]))
+
+
+def patch_grid(model: Model, backbone: Any, images: Tensor) -> tuple[int, int]:
+    """Count the rows and columns of any transformer's patches, after whatever resizing `model` does."""
+    if not hasattr(backbone, "patch_embed"):
+        projection = next(module for module in backbone.modules() if isinstance(module, nn.Conv2d))
+        return output_of(model, images[:1], projection).shape[-2:]  # type: ignore[return-value]
+    if backbone is not model.network or not is_stock(backbone):
+        images = output_of(model, images[:1], backbone.patch_embed, before=True)
+    return token_grid(backbone, images)
 
 
 def find_target_layer(
@@ -110,6 +145,10 @@ def find_target_layer(
     name = next((name for name, candidate in modules.items() if candidate is module), None)
     if name is None:
         raise InputError("That layer is not part of this model. Pass one of its modules, or a module's name.")
+    if isinstance(module, ScriptModule):
+        check_eager(module)
+    backbone, family = _backbone(model, module)
+    check_grid(model, images, module, backbone if family else None, sole=layer is None)
     layout = layout or _declared_layout(backbone, family, module)
     if layout is None and not family:
         channels_first = [grid.module for grid in _feature_maps(model, images) if grid.channels_first]
@@ -118,9 +157,14 @@ def find_target_layer(
         raise InputError(f'The layout of layer {name!r} is not known. Pass layout="NCHW" or layout="NHWC".')
     if layout != "tokens":
         return TargetLayer(name, module, layout)
-    if family is not _VIT:
-        raise NotApplicable("Tokens can be put back on a grid only for timm's ViTs. Choose a spatial layer.")
-    return TargetLayer(name, module, layout, backbone.num_prefix_tokens, token_grid(backbone, images))
+    if not family or family.layout != "tokens":
+        raise NotApplicable(
+            "Tokens can be put on a grid only for a known ViT or Swin. Choose a spatial layer."
+        )
+    prefix = getattr(backbone, "num_prefix_tokens", family.prefix_tokens)
+    return TargetLayer(
+        name, module, layout, prefix, patch_grid(model, backbone, images), family is _TOKEN_SWIN
+    )
 
 
 def _stages(backbone: Any) -> list[nn.Module]:
@@ -134,7 +178,7 @@ def _stages(backbone: Any) -> list[nn.Module]:
 def _declared_layout(backbone: Any, family: NetworkFamily | None, module: nn.Module) -> Layout | None:
     if isinstance(module, nn.Conv2d | nn.BatchNorm2d) or _is_plain_cnn(backbone):
         return "NCHW"
-    if family and (family is _VIT or module in [family.cam_layer(backbone), *_stages(backbone)]):
+    if family and (family.prefix_tokens or module in [family.cam_layer(backbone), *_stages(backbone)]):
         return family.layout
     if module in _stages(backbone):
         return "NHWC" if getattr(backbone, "output_fmt", None) == "NHWC" else "NCHW"
@@ -143,6 +187,7 @@ def _declared_layout(backbone: Any, family: NetworkFamily | None, module: nn.Mod
 
 def _last_feature_map(model: Model, images: Tensor) -> tuple[nn.Module, Layout | None]:
     """Choose a layer for an unknown family: the last stage that timm declares, or the last feature map."""
+    check_eager(model.network)
     maps = _feature_maps(model, images)
     plain = _is_plain_cnn(model.network)
     if not plain and (stages := [grid for grid in maps if grid.module in _stages(model.network)]):
@@ -153,6 +198,7 @@ def _last_feature_map(model: Model, images: Tensor) -> tuple[nn.Module, Layout |
         return last.module, "NCHW"
     kind = type(model.network).__name__
     if not maps:
+        check_gradient(model, images)
         raise NotApplicable(f"No feature map leads to the output of this {kind}, so it can have no CAM.")
     listed = ", ".join(f"{grid.name} ({' x '.join(map(str, grid.shape))})" for grid in maps[-_MOST_LISTED:])
     raise NotApplicable(
@@ -171,25 +217,14 @@ class _FeatureMap(NamedTuple):
 
 def _feature_maps(model: Model, images: Tensor) -> list[_FeatureMap]:
     """Watch one pass for the grids that the logits depend on, in the order of their modules' last calls."""
-    outputs: dict[nn.Module, tuple[tuple[int, ...], Any]] = {}
     names = {module: name for name, module in model.network.named_modules()}
-
-    def record(module: nn.Module, inputs: object, output: Any) -> Tensor | None:
-        first = output[0] if isinstance(output, tuple) and output else output
-        if not isinstance(first, Tensor) or not first.is_floating_point():
-            return None
-        if first is output and output.grad_fn is None:
-            output = first = output.detach().requires_grad_().clone()
-        outputs.pop(module, None)
-        if first is output or first.ndim == 3:
-            outputs[module] = tuple(first.shape[1:]), first.grad_fn
-        return output if first is output else None
-
-    with ExitStack() as hooks, torch.enable_grad():
-        for module in names:
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                hooks.enter_context(module.register_forward_hook(record))
-        reached = _autograd_nodes(model(images[:1].detach()).grad_fn)
+    logits, calls = watch(model, images[:1].detach().requires_grad_())
+    reached = upstream(logits.grad_fn)
+    outputs = {
+        module: (tuple(call.output.shape[1:]), call.node)
+        for (module, count), call in calls.items()
+        if (module, count + 1) not in calls and (call.alone or call.output.ndim == 3)
+    }
     used = [(module, shape) for module, (shape, node) in outputs.items() if node in reached]
     convolved = {shape for module, (shape, _) in outputs.items() if isinstance(module, nn.Conv2d)}
     widths = {shape[0] for shape in convolved}
@@ -207,26 +242,20 @@ def _feature_maps(model: Model, images: Tensor) -> list[_FeatureMap]:
     ]
 
 
-def _autograd_nodes(node: Any) -> set[Any]:
-    """Collect every step of autograd's graph that leads to `node`."""
-    visited = set()
-    waiting = [node]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in visited:
-            visited.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return visited
-
-
 def class_token_vit(model: Model) -> Any:
     """Return the ViT inside `model`, for methods that follow attention back from the class token."""
-    backbone, family = _backbone(model)
-    plain = family is _VIT and getattr(backbone, "cls_token", None) is not None
-    if not plain or not all(hasattr(getattr(block, "attn", None), "fused_attn") for block in backbone.blocks):
+    vit, family = _backbone(model)
+    readable = bool(family and family.prefix_tokens)
+    if family is _VIT:
+        fusable = all(hasattr(getattr(block, "attn", None), "fused_attn") for block in vit.blocks)
+        readable = fusable and getattr(vit, "cls_token", None) is not None
+    if not readable:
+        check_eager(model.network)
         raise NotApplicable(
-            f"This method needs a timm ViT with a class token, not a {type(backbone).__name__}."
+            "This method needs a timm ViT with a class token, or for rollout one of torchvision or "
+            f"transformers, not a {type(vit).__name__}."
         )
-    return backbone
+    return vit
 
 
 def unfuse_attention(attention: Any, undo: ExitStack) -> None:
@@ -239,9 +268,26 @@ def unfuse_attention(attention: Any, undo: ExitStack) -> None:
 def recording_attention(vit: Any) -> Iterator[list[Tensor]]:
     """Collect each block's (N, heads, T, T) attention."""
     matrices: list[Tensor] = []
+
+    def record(module: nn.Module, inputs: object, output: Any) -> None:
+        matrices.append(output if isinstance(output, Tensor) else output[1])
+
+    def ask_for_weights(module: nn.Module, inputs: Any, options: dict[str, Any]) -> Any:
+        return inputs, options | {"need_weights": True, "average_attn_weights": False}
+
     with ExitStack() as undo:
-        for block in vit.blocks:
-            unfuse_attention(block.attn, undo)
-            dropout = block.attn.attn_drop
-            undo.enter_context(dropout.register_forward_hook(lambda _, __, output: matrices.append(output)))
+        if hasattr(vit, "blocks"):  # timm
+            sources = [block.attn.attn_drop for block in vit.blocks]
+            for block in vit.blocks:
+                unfuse_attention(block.attn, undo)
+        elif hasattr(vit, "config"):  # transformers
+            sources = [module for module in vit.modules() if hasattr(module, "num_attention_heads")]
+            undo.callback(setattr, vit.config, "_attn_implementation", vit.config._attn_implementation)
+            vit.config._attn_implementation = "eager"
+        else:
+            sources = [block.self_attention for block in vit.encoder.layers]
+            for source in sources:
+                undo.enter_context(source.register_forward_pre_hook(ask_for_weights, with_kwargs=True))
+        for source in sources:
+            undo.enter_context(source.register_forward_hook(record))
         yield matrices

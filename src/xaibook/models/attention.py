@@ -13,7 +13,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from xaibook.errors import NotApplicable
-from xaibook.models.anatomy import class_token_vit, token_grid, unfuse_attention
+from xaibook.models.anatomy import class_token_vit, patch_grid, unfuse_attention
 from xaibook.models.model import Model
 
 
@@ -34,7 +34,7 @@ def plain_vit(model: Model) -> Any:
         and type(block.attn) is Attention
         and isinstance(block.attn.norm, nn.Identity)
         and getattr(block.attn, "gate", None) is None
-        for block in vit.blocks
+        for block in getattr(vit, "blocks", [None])
     )
     if not textbook or vit.global_pool != "token":
         raise NotApplicable(
@@ -42,6 +42,10 @@ def plain_vit(model: Model) -> Any:
             "Try attn_lrp or grad_cam."
         )
     return vit
+
+
+def swin_blocks(model: Model) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, SwinTransformerBlock)]
 
 
 def split_heads(tokens: Tensor, heads: int) -> Tensor:
@@ -54,16 +58,19 @@ def read_heads(model: Model, images: Tensor, score: Callable[[Tensor], Tensor], 
 
     With `detach`, no gradient passes through an attention to the blocks before it.
     """
-    swin = [module for module in model.modules() if isinstance(module, SwinTransformerBlock)]
+    swin = swin_blocks(model)
     block_hooks: list[_AttentionHooks] = [_SwinHooks(block) for block in swin]
     if not swin:
         vit = plain_vit(model)
-        block_hooks = [_ViTHooks(block, vit, images) for block in vit.blocks]
+        grid = patch_grid(model, vit, images)
+        block_hooks = [_ViTHooks(block, vit.num_prefix_tokens, grid) for block in vit.blocks]
     with ExitStack() as undo:
         for hooks in block_hooks:
             hooks.register(undo, detach)
         logits = model(images)
-    gradients = torch.autograd.grad(score(logits), [hooks.output for hooks in block_hooks])
+        # A checkpointed block runs again in the backward pass, and must meet the same hooks.
+        outputs = [hooks.output for hooks in block_hooks]
+        gradients = torch.autograd.grad(score(logits), outputs)
     return [hooks.heads(gradient) for hooks, gradient in zip(block_hooks, gradients, strict=True)]
 
 
@@ -102,10 +109,10 @@ class _AttentionHooks(ABC):
 
 
 class _ViTHooks(_AttentionHooks):
-    def __init__(self, block: Any, vit: Any, images: Tensor) -> None:
+    def __init__(self, block: Any, prefix: int, grid: tuple[int, int]) -> None:
         super().__init__(block)
-        self.prefix = vit.num_prefix_tokens
-        self.grid = token_grid(vit, images)
+        self.prefix = prefix
+        self.grid = grid
 
     def as_grid(self, keys: Tensor) -> Tensor:
         return keys[:, self.prefix :].unflatten(1, self.grid)

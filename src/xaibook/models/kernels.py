@@ -149,9 +149,14 @@ class _Weight:
         return self.layers[dtype, geometry]
 
 
+def is_checkpointing() -> bool:
+    """Tell whether this code will run again in the backward pass, outside any of torch's function modes."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def _may_reroute(inputs: Tensor, dtype: torch.dtype) -> bool:
     """Tell whether oneDNN may take the call. Relevance rules and memory counts must see the usual one."""
-    watched = has_torch_function((inputs,)) or _get_current_dispatch_mode() is not None
+    watched = has_torch_function((inputs,)) or _get_current_dispatch_mode() is not None or is_checkpointing()
     fits = inputs.dtype == torch.float32 or (inputs.dtype == dtype and torch.is_autocast_enabled("cpu"))
     return not watched and fits and inputs.is_cpu and inputs.layout == torch.strided and not inputs.is_nested
 
