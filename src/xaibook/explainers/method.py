@@ -16,6 +16,7 @@ from xaibook.hashing import source_version
 from xaibook.models.devices import BatchLimit
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Engine, Model, Precision, frozen_eval, make_engine
+from xaibook.models.probes import check_eager, check_gradient, once
 from xaibook.seeding import derive_seed, fingerprint, global_seed
 from xaibook.settings import changed, checked, import_function
 
@@ -187,6 +188,11 @@ def as_method(method: MethodLike, given: Mapping[str, Any], name: str | None = N
 def _call_plugin(plugin: Callable[..., Any], batch: Batch, /, **options: Any) -> Tensor:
     """Run a Captum class or a function on one image at a time, so that no map depends on its batch mates."""
     model = batch.engine.original
+    bases = {kind.__name__ for kind in getattr(plugin, "__mro__", ())}
+    if "GradientAttribution" in bases:
+        once(batch.engine, check_gradient, model, batch.images)
+    if bases & {"DeepLift", "ModifiedReluGradientAttribution", "LRP"}:  # Captum's classes that hook layers
+        check_eager(model)
 
     def attribute(image: Tensor, target: int) -> Tensor:
         image = image.clone().requires_grad_(isinstance(plugin, type))

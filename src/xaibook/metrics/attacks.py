@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from xaibook.errors import InputError
+from xaibook.explainers.gradients import require_gradient
 from xaibook.explainers.method import Batch
 from xaibook.metrics.balance import pnr
 from xaibook.metrics.metric import Case
@@ -62,6 +63,7 @@ def attacked(sample: Batch, attack: Attack, steps: int | None = None) -> Tensor:
         return sample.images
     if sample.images.min() < 0 or sample.images.max() > 1:
         raise InputError("An attack needs images in [0, 1]. Put the normalisation inside the model.")
+    require_gradient(sample)
     import foolbox  # takes seconds
 
     attacks = foolbox.attacks

@@ -7,6 +7,7 @@ from scipy.stats import spearmanr
 
 from xaibook.metrics.metric import Case, Unscored
 from xaibook.models.model import Model, make_engine
+from xaibook.models.probes import check_eager
 from xaibook.seeding import derive_seed, global_seed
 
 
@@ -49,6 +50,7 @@ def randomised(model: Model, seed: int) -> Model:
     """
     if not any(True for _ in model.parameters()):
         raise Unscored("not_applicable", "the model has no weights to randomise")
+    check_eager(model)  # whose layers cannot reset themselves, and whose weights may be constants
     fresh = copy.deepcopy(model).cpu()
     with global_seed(derive_seed(seed, "", "randomisation")):
         for weight in fresh.parameters():
