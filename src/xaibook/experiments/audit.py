@@ -22,6 +22,7 @@ from xaibook.metrics.catalog import MACHINE_METRICS
 from xaibook.models.devices import choose_batch_size, choose_device
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model, Precision, frozen_eval
+from xaibook.models.probes import is_stock
 from xaibook.seeding import fingerprint
 from xaibook.store.index import RowIndex
 from xaibook.store.row_cache import RowCache
@@ -129,7 +130,8 @@ def compute(
 def open_cache(folder: Path, model: Model, weights: str, suffix: str = "") -> RowCache | None:
     """Open the cached rows of a model's weights and of its user's code, unless that cannot be hashed."""
     code = network_version(model.network)
-    return None if code is None else RowCache(folder, "-".join(filter(None, [weights, code, suffix])))
+    probed = "" if is_stock(model.network) else "probed"  # release 0.1.0 cached such a model's maps unchecked
+    return None if code is None else RowCache(folder, "-".join(filter(None, [weights, code, probed, suffix])))
 
 
 def audit_samples(

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal, get_args
@@ -100,7 +100,10 @@ def frozen_eval(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     weights = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
     try:
-        model.eval()
+        for module, _ in modes:
+            module.training = False
+        with suppress(NotImplementedError):  # torch.export fixes the mode, and refuses to change it
+            model.eval()
         for weight, _, _ in weights:
             weight.requires_grad_(False)
             weight.grad = None
