@@ -16,7 +16,8 @@ from torchvision.transforms import CenterCrop, Resize
 
 import xaibook as xb
 from xaibook.errors import NotApplicable
-from xaibook.models import kernels
+from xaibook.experiments import audit
+from xaibook.models import kernels, probes
 
 GRADIENTS = ["saliency", "input_x_gradient", "smoothgrad", "vargrad", "integrated_gradients", "gradient_shap"]
 CAMS = ["grad_cam", "grad_cam_pp", HiResCAM]
@@ -118,6 +119,26 @@ def test_a_linear_probe_names_no_grad(cut, build, method):
 def test_a_part_of_the_gradient_is_not_given_as_the_whole(method):
     for second in (small_cnn(1), scripted(small_cnn(1), "script")):
         assert_refused(Around(lambda x, a, b: a(x) + b(x).detach(), small_cnn(), second), method, "detached")
+
+
+def test_a_branch_that_reads_a_detached_tensor_is_missed_by_no_method():
+    network = small_cnn()
+    assert_refused(
+        Around(lambda x, a, b: a(x) + b(x.detach()), network, small_cnn(1)), "saliency", "detached"
+    )
+
+    def two_heads(images, body, first, second):
+        features = body(images)
+        return first(features) + second(features.detach())
+
+    assert_refused(Around(two_heads, network[:5], network[5:], small_cnn(1)[5:]), "grad_cam", "detached")
+
+
+@pytest.mark.slow
+def test_an_exported_model_gives_gradients_and_hides_layers():
+    model = torch.export.export(small_cnn(), (IMAGES[:1],)).module()
+    assert_same(explain(model, "saliency", batch_size=1), explain(small_cnn(), "saliency"))
+    assert_refused(model, "grad_cam", "torch.export", batch_size=1)
 
 
 def test_a_cam_after_the_cut_is_right():
@@ -252,3 +273,13 @@ def test_a_model_is_probed_once_and_timms_not_at_all(method):
     wrapped = Around(lambda x, net: net(x), small_vit())
     assert extra_passes(wrapped, 1) == extra_passes(wrapped, 3) > 0
     assert extra_passes(small_vit(), 3) == 0
+
+
+def test_rows_of_a_model_that_needs_probing_have_their_own_cache(tmp_path, monkeypatch):
+    model = ("cropping", nn.Sequential(CenterCrop(8), small_cnn()))
+    request = model, "grad_cam", "sparseness", [xb.Sample("a", IMAGES[0])]
+    with monkeypatch.context() as unchecked:
+        for module in (probes, audit):
+            unchecked.setattr(module, "is_stock", lambda _: True)
+        assert list(xb.audit(*request, cache=tmp_path, progress=False).status) == ["ok"]
+    assert list(xb.audit(*request, cache=tmp_path, progress=False).status) == ["not_applicable"]

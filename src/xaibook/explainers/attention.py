@@ -1,6 +1,7 @@
 """Maps read from a transformer's attention."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,7 +79,7 @@ def ag_cam(batch: Batch) -> Tensor:
 
 def _heads(batch: Batch, detach: bool) -> list[Heads]:
     swin = swin_blocks(batch.model)
-    backbone = batch.model.network if swin else plain_vit(batch.model)
+    backbone: Any = batch.model.network if swin else plain_vit(batch.model)
     once(batch.engine, check_grid, batch.model, batch.images, (swin or backbone.blocks)[-1], backbone, True)
     require_gradient(batch)
     score = partial(batch.target_logit_sum, model=batch.model)

@@ -7,11 +7,10 @@ from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from torch import Tensor, nn
 
 from xaibook.errors import InputError
-from xaibook.explainers.gradients import require_gradient
 from xaibook.explainers.method import Batch
 from xaibook.models.anatomy import LayerLike, Layout, TargetLayer, find_target_layer
 from xaibook.models.model import Model
-from xaibook.models.probes import is_reentrant, once, upstream
+from xaibook.models.probes import check_gradient, once
 
 
 def grad_cam(
@@ -50,6 +49,7 @@ def weighted_cam(
     fused = {GradCAM: batch.model, GradCAMPlusPlus: batch.engine.precise} if layer is None else {}
     model = fused.get(variant, batch.engine.original)
     target_layer = once(batch.engine, find_target_layer, model, batch.images, layer, layout)
+    once(batch.engine, check_gradient, model, batch.images, target_layer.module)
     features, gradients = batch.shared(
         (target_layer, model), lambda: _features_and_gradients(batch, model, target_layer)
     )
@@ -75,19 +75,15 @@ def _features_and_gradients(batch: Batch, model: Model, layer: TargetLayer) -> t
 
     with layer.module.register_forward_hook(start_graph):
         logits = model(batch.images)
-        output = outputs[-1] if outputs else None
-        score = batch.target_logit_sum(logits, model)
-        reached = upstream(score.grad_fn)
-        if output not in reached or is_reentrant(reached):
-            require_gradient(batch)
         # A checkpointed layer runs again in the backward pass, and must meet the same hook.
-        gradient = (
-            torch.autograd.grad(score, [output])[0] if output is not None and output in reached else None
-        )
-    if output is None or gradient is None or (gradient.any() and not layer.as_grid(gradient).any()):
+        last = outputs[-1:]
+        score = batch.target_logit_sum(logits, model)
+        reached = last and score.requires_grad
+        gradient = torch.autograd.grad(score, last, allow_unused=True)[0] if reached else None
+    if gradient is None or (gradient.any() and not layer.as_grid(gradient).any()):
         raise InputError(
             f"No gradient reaches the image positions of layer {layer.name!r}: they are cut off from the "
             f"output. Use layer={find_target_layer(model, batch.images).name!r}."
         )
-    features, gradients = (layer.as_grid(tensor.detach()) for tensor in (output, gradient))
+    features, gradients = (layer.as_grid(tensor.detach()) for tensor in (*last, gradient))
     return features.float().cpu().numpy(), gradients.float().cpu().numpy()

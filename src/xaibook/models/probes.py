@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from xaibook.errors import NotApplicable
 from xaibook.models.model import Engine, Model
@@ -24,6 +25,7 @@ class Call(NamedTuple):
     output: Tensor
     node: Any  # in autograd's graph
     alone: bool  # the module returned this tensor, and not a tuple that starts with it
+    tracked: bool  # the output came with a gradient
 
 
 def once(engine: Engine, probe: Callable[..., T], model: Model, images: Tensor, *settings: Hashable) -> T:
@@ -62,12 +64,12 @@ def watch(
         counts[module] += 1
         key = module, counts[module]
         if first is not output:
-            calls[key] = Call(first.detach(), first.grad_fn, False)
+            calls[key] = Call(first.detach(), first.grad_fn, False, first.requires_grad)
             return None
         output = replacements[key].output if replacements and key in replacements else output
         # The copy has a node of its own, which outlasts an in-place activation.
         copy = (output if output.requires_grad else output.detach().requires_grad_()).clone()
-        calls[key] = Call(output.detach(), copy.grad_fn, True)
+        calls[key] = Call(output.detach(), copy.grad_fn, True, output.requires_grad)
         return copy
 
     with ExitStack() as hooks, torch.enable_grad(), global_seed(0):
@@ -88,10 +90,6 @@ def upstream(node: Any) -> set[Any]:
     return visited
 
 
-def is_reentrant(nodes: set[Any]) -> bool:
-    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes)
-
-
 def output_of(model: Model, image: Tensor, module: nn.Module, *, before: bool = False) -> Tensor:
     """Run the model only as far as `module`, and return its output, or with `before` its input."""
     seen: list[Tensor] = []
@@ -110,27 +108,36 @@ class _Reached(Exception):
 
 
 def check_eager(network: nn.Module) -> None:
-    if any(isinstance(module, torch.jit.ScriptModule) for module in network.modules()):
-        raise NotApplicable("TorchScript hides this model's layers. Pass the module that it was made from.")
+    if any(
+        isinstance(part, ScriptModule) or hasattr(part, "range_constraints") for part in network.modules()
+    ):
+        raise NotApplicable("TorchScript or torch.export hides this model's layers. Pass the plain module.")
 
 
-def check_gradient(model: Model, images: Tensor) -> None:
-    """Refuse a model whose logits depend on the image by a path that autograd cannot follow."""
+def check_gradient(model: Model, images: Tensor, layer: nn.Module | None = None) -> None:
+    """Refuse a model in which autograd cannot follow every path from the image, or from `layer`."""
     if is_stock(model.network):
         return
     image, other = _noise(images)
     logits, calls = watch(model, image.requires_grad_())
     reached = upstream(logits.grad_fn)
-    if is_reentrant(reached):
+    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in reached):
         raise NotApplicable(
             f"Reentrant checkpointing hides the gradient. Set use_reentrant=False. {_INSTEAD}"
         )
     # Layers off the graph do no harm if they are unused, or if they are the same for every image.
-    lost = {key for key, call in calls.items() if call.node not in reached}
+    lost: set[CallKey] = set()
+    for key, call in calls.items():
+        if key[0] is layer:
+            lost.clear()  # what comes before it does not matter
+        if call.node not in reached or not (call.tracked or key[0] is layer):
+            lost.add(key)
     swapped = {key: call for key, call in watch(model, other)[1].items() if key in lost} if lost else {}
-    if image not in reached or (swapped and not _same(watch(model, image, swapped)[0], logits)):
+    if (layer is None and image not in reached) or (
+        swapped and not _same(watch(model, image, swapped)[0], logits)
+    ):
         raise NotApplicable(
-            "The gradient does not reach the image through all of this model: a part of it runs under "
+            "The gradient does not pass through all of this model: a part of it runs under "
             f"torch.no_grad(), is detached, or leaves torch. Remove that from its forward. {_INSTEAD}"
         )
 
