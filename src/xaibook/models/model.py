@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal, get_args
@@ -116,11 +116,15 @@ def frozen_eval(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     weights = [(weight, weight.requires_grad, weight.grad) for weight in model.parameters()]
     try:
-        model.eval()
+        for module, _ in modes:
+            module.training = False
+        with suppress(NotImplementedError):  # torch.export fixes the mode, and refuses to change it
+            model.eval()
         for weight, _, _ in weights:
             weight.requires_grad_(False)
             weight.grad = None
-        with torch.inference_mode(False), torch.enable_grad(), ieee_fp32(matmul=False):
+        eager = torch.compiler.set_stance("force_eager")  # compiled code ignores hooks that are added later
+        with eager, torch.inference_mode(False), torch.enable_grad(), ieee_fp32(matmul=False):
             yield
     finally:
         for module, training in modes:
@@ -139,6 +143,7 @@ class Engine:
     fast: Model  # fused, in the precision that the caller chose
     classes: int = 0  # until a pass has shown how many there are
     randomised: dict[int, "Engine"] = field(default_factory=dict)  # by seed, made when first asked for
+    probed: dict[Any, Any] = field(default_factory=dict)  # what `probes.once` has learnt of the model
 
     def plain(self) -> "Engine":
         """Return this engine on torch's usual kernels, which every method can use, for comparing costs."""
