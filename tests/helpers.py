@@ -13,7 +13,7 @@ from timm.models import VisionTransformer
 from torch import nn
 
 import xaibook as xb
-from xaibook.models.shapley import ShapleyViT
+from xaibook.models.vit_shapley import ShapleyViT
 from xaibook.publish.notebooks import Notebook, chapters
 
 ROOT = Path(__file__).parents[1]

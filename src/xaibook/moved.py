@@ -7,6 +7,8 @@ from types import ModuleType
 
 MOVED = {
     "xaibook.models.bcosify": "xaibook.papers.fact.bcosify",
+    "xaibook.models.classifying": "xaibook.experiments.classifying",
+    "xaibook.models.shapley": "xaibook.experiments.shapley_fitting",
     "xaibook.models.families": "xaibook.papers.transfer.families",
     "xaibook.models.networks": "xaibook.papers.wafer.networks",
     "xaibook.experiments.bcos_study": "xaibook.papers.fact.bcos_study",

@@ -12,7 +12,7 @@ from PIL import Image
 import xaibook as xb
 from xaibook.datasets import imagenet
 from xaibook.datasets.sample import Dataset, keeping_resized, shuffled
-from xaibook.models import classifying
+from xaibook.experiments import classifying
 from xaibook.store.snapshots import Snapshots
 
 BOX = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>4</xmax><ymax>4</ymax></bndbox>"

@@ -11,11 +11,11 @@ from study_helpers import cached
 import xaibook as xb
 from xaibook import settings
 from xaibook.experiments import training
+from xaibook.experiments.classifying import predict, train_classifier
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.runs import LiveRun, Replay
 from xaibook.experiments.training import NETWORKS, make_training
 from xaibook.experiments.verify import verify
-from xaibook.models.classifying import predict, train_classifier
 from xaibook.store.recording import Recording, read_recording
 from xaibook.store.snapshots import Snapshots
 

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import xaibook as xb
-from xaibook.models.shapley import shapley_subsets
+from xaibook.experiments.shapley_fitting import shapley_subsets
 
 IMAGES, FOUR_PATCHES = random_images(4), {"patch_size": 8, "depth": 1}
 
@@ -85,7 +85,7 @@ def test_training_learns_the_exact_values_and_leaves_the_classifier_alone(photos
     even_split = expected.mean(1, keepdim=True)
     assert (found - expected).square().mean() < 0.3 * (even_split - expected).square().mean()
 
-    monkeypatch.setattr("xaibook.models.shapley.kl_div", None)
+    monkeypatch.setattr("xaibook.experiments.shapley_fitting.kl_div", None)
     assert xb.train_shapley(vit, photos, progress=False, **recipe).fingerprint() == model.fingerprint()
 
 

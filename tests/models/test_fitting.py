@@ -9,8 +9,8 @@ from transformers import get_cosine_schedule_with_warmup
 
 import xaibook as xb
 from xaibook.datasets.sample import Dataset
+from xaibook.experiments.classifying import augmented, train_classifier
 from xaibook.models import fitting
-from xaibook.models.classifying import augmented, train_classifier
 from xaibook.models.fitting import TrainConfig, fit
 from xaibook.store.snapshots import Snapshots
 
@@ -133,8 +133,8 @@ def test_a_gpu_that_only_emulates_bf16_trains_in_fp32(monkeypatch, native):
     monkeypatch.setattr(
         "torch.cuda.is_bf16_supported", lambda including_emulation=True: native or including_emulation
     )
-    monkeypatch.setattr("xaibook.models.classifying.predict", lambda *_: torch.zeros(1, 1))
-    monkeypatch.setattr("xaibook.models.classifying.fit", lambda _, __, loss, *given, **named: loss(0))
+    monkeypatch.setattr("xaibook.experiments.classifying.predict", lambda *_: torch.zeros(1, 1))
+    monkeypatch.setattr("xaibook.experiments.classifying.fit", lambda _, __, loss, *given, **named: loss(0))
     monkeypatch.setattr("torch.autocast", autocast)
     data = Dataset("", ["a"], lambda name: xb.Sample(name, torch.zeros(1, 2, 2), 0), labels={"a": 0})
     with pytest.raises(StopIteration) as asked:

@@ -9,9 +9,10 @@ from xaibook import settings
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError
 from xaibook.experiments import training
+from xaibook.experiments.shapley_fitting import VALIDATED, fit_shapley
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Model
-from xaibook.models.shapley import VALIDATED, ShapleyViT, fit_shapley
+from xaibook.models.vit_shapley import ShapleyViT
 from xaibook.seeding import derive_seed, global_seed
 from xaibook.store.snapshots import Snapshots
 

@@ -16,11 +16,12 @@ from xaibook import settings
 from xaibook.datasets.catalog import register_dataset, source
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import InputError, WeightsUnavailable, unknown
+from xaibook.experiments.classifying import predict, train_classifier
 from xaibook.experiments.context import Context
+from xaibook.experiments.shapley_fitting import fit_shapley
 from xaibook.experiments.studies import Outcome, Study
-from xaibook.models.classifying import predict, train_classifier
 from xaibook.models.model import Model, parameter_count
-from xaibook.models.shapley import ShapleyViT, fit_shapley
+from xaibook.models.vit_shapley import ShapleyViT
 from xaibook.seeding import derive_seed, global_seed
 
 VERSION = 1  # raise it whenever a network, the loop or a default changes: it is part of every stored key

@@ -7,7 +7,7 @@ from torch.nn.functional import interpolate
 
 from xaibook.explainers.method import Batch
 from xaibook.models.anatomy import token_grid
-from xaibook.models.shapley import shapley_vit
+from xaibook.models.vit_shapley import shapley_vit
 
 
 def vit_shapley(batch: Batch, *, permutations: int | None = None) -> Tensor:

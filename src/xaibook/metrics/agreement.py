@@ -5,7 +5,7 @@ from scipy.stats import pearsonr, spearmanr
 from xaibook.explainers.shapley import sampled_values
 from xaibook.metrics.metric import Case, Unscored
 from xaibook.metrics.removal import units_of
-from xaibook.models.shapley import shapley_vit
+from xaibook.models.vit_shapley import shapley_vit
 
 
 def alignment(case: Case) -> float:

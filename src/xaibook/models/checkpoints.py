@@ -95,7 +95,7 @@ def _vit_changes(
     if patches != math.prod(network.patch_embed.grid_size):
         side = math.isqrt(patches)
         height, width = changes["img_size"] = tuple(side * step for step in network.patch_embed.patch_size)
-        advice = "Give the size that it was trained at, as --size HEIGHT WIDTH."
+        advice = "Give the size that it was trained at, as --size HEIGHTxWIDTH."
         if size or side**2 != patches:
             raise InputError(f"The weights are for {patches} patches, which do not fit this size. {advice}")
         notes.append(

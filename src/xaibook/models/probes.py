@@ -16,7 +16,7 @@ from xaibook.seeding import global_seed
 
 T = TypeVar("T")
 CallKey = tuple[nn.Module, int]  # a module, and which of its calls, from 1
-_STOCK = re.compile(r"timm\.|torch\.nn\.(?!modules\.padding)|xaibook\.(papers|models\.shapley)")
+_STOCK = re.compile(r"timm\.|torch\.nn\.(?!modules\.padding)|xaibook\.(papers|models\.vit_shapley)")
 _SPOTS = ((1, 2), (6, 1), (5, 6))  # cells of an 8 x 8 board, which no flip or rotation maps to themselves
 _INSTEAD = "Or use occlusion, rise or lime, which need only the model's output."
 
