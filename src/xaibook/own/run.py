@@ -113,7 +113,7 @@ def audit_report(
         check_replaceable(out / FINDING, [SCORES, PAGE])
     folder = isinstance(data, str | os.PathLike)
     loading: dict[str, Any] = {"mean": mean, "std": std, "size": size, "outputs": outputs}
-    annotations = {"masks": masks, "boxes": boxes, "labels": labels}
+    annotations: dict[str, Any] = {"masks": masks, "boxes": boxes, "labels": labels}
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
