@@ -21,7 +21,7 @@ from xaibook.datasets.images import image_tensor
 from xaibook.models.model import Model
 from xaibook.own import run as own
 from xaibook.own.findings import Findings
-from xaibook.own.run import as_literal
+from xaibook.own.outputs import as_literal
 from xaibook.report import Scores
 from xaibook.store.table import COLUMNS
 
