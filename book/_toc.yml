@@ -29,6 +29,7 @@ parts:
     chapters:
       - file: manual/running
       - file: manual/auditing
+      - file: manual/inputs
       - file: manual/profiles
       - file: manual/data
       - file: manual/methods

@@ -45,7 +45,8 @@ def test_audits_options_reach_audit_report_under_its_names(monkeypatch):
     command = "audit net folder --out out --method lime --method rise --images 3 --mean 0.5,1 --target label"
     assert CliRunner().invoke(app, command).exit_code == 0
     given = audit_report.call_args.kwargs
-    assert (given["data"], given["methods"], given["metrics"]) == (Path("folder"), ["lime", "rise"], None)
+    assert audit_report.call_args.args == ("net", Path("folder"), Path("out"))
+    assert (given["methods"], given["metrics"]) == (["lime", "rise"], None)
     assert (given["n"], given["mean"], given["std"], given["targets"]) == (3, [0.5, 1], None, "label")
 
 

@@ -204,3 +204,25 @@ def test_fills():
     assert_close(inner["min"], ((images - MEAN) / STD).amin((1, 2, 3), keepdim=True).expand_as(images))
     expected = ndimage.gaussian_filter(images.numpy(), 2, mode="mirror", truncate=3, axes=(2, 3))
     assert_close(filled(model, images, "blur"), torch.from_numpy(expected))
+
+
+class NearThePole(nn.Module):
+    """Two channels that are the image's first two, and a logit whose gradient is 1 at every position."""
+
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Conv2d(3, 2, 1)
+        self.features.weight.data = torch.eye(2, 3)[..., None, None]
+        self.features.bias.data = torch.tensor([-1.0, 0.0])
+
+    def forward(self, images):
+        return self.features(images).sum((1, 2, 3))[:, None] * torch.tensor([1.0, -1.0])
+
+
+@pytest.mark.parametrize(("clamp", "divisor"), [(0, -0.1), (0.05, -0.1), (1, -1)])
+def test_the_clamp_moves_only_a_divisor_of_grad_cam_pp_that_is_near_its_pole(clamp, divisor):
+    image = torch.tensor([[0.1, 0.4, 0.6, 0.8], [0.2, 0.3, 0.6, 0.9], [0] * 4]).view(1, 3, 2, 2)
+    first, second = image[0, 0] - 1, image[0, 1]  # they sum to -2.1 and 2
+    expected = 4 * first / divisor + 4 * second / (2 + 2)
+    maps = xb.explain(NearThePole(), image, "grad_cam_pp", 0, clamp=clamp)
+    assert_close(maps[0], expected, rtol=1e-4, atol=0)

@@ -95,7 +95,7 @@ def test_a_grid_that_the_weights_leave_open_is_asked_for(tmp_path):
     path = saved(tmp_path, timm.create_model("test_vit", img_size=(16, 64)).state_dict())
     assert "square grid" in xb.load_model("test_vit", weights=path).notes[0]
     Image.new("RGB", (64, 16)).save(tmp_path / "a.png")
-    with pytest.raises(xb.XaibookError, match="--size 16 64 or --size 32 32"):
+    with pytest.raises(xb.XaibookError, match="--size 16x64 or --size 32x32"):
         prepare("test_vit", tmp_path, weights=path)
     assert prepare("test_vit", tmp_path, weights=path, size=(16, 64)).dataset[0].image.shape == (3, 16, 64)
     with pytest.raises(xb.XaibookError, match="4 patches, which do not fit"):

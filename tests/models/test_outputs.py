@@ -134,8 +134,8 @@ def test_another_reading_has_another_fingerprint_and_other_cached_rows():
     assert plain.outputs is None
 
 
-def test_plain_logits_cost_one_probe_at_most_and_no_warning():
-    for module, images, passes in [(small_cnn(), torch.rand(1, 3, 16, 16), 1), (Ending(abs), IMAGE, 2)]:
+def test_plain_logits_cost_at_most_a_probe_of_outputs_and_of_gradients_and_no_warning():
+    for module, images, passes in [(small_cnn(), torch.rand(1, 3, 16, 16), 1), (Ending(abs), IMAGE, 3)]:
         with recording(module) as seen, warnings.catch_warnings(action="error"):
             xb.explain(module, images, "saliency")
         assert len(seen) == passes

@@ -19,7 +19,6 @@ from torch import nn
 import xaibook as xb
 from xaibook.datasets.images import image_tensor
 from xaibook.models.model import Model
-from xaibook.own import run as own
 from xaibook.own.findings import Findings
 from xaibook.own.outputs import as_literal
 from xaibook.report import Scores
@@ -187,15 +186,15 @@ def test_an_existing_folder_is_whole_after_a_failure_and_keeps_other_files(tmp_p
         return {path.name: path.read_bytes() for path in out.iterdir()}
 
     files, out = make_files(tmp_path, numbered(2)), tmp_path / "out"
-    out.mkdir()
-    for name in ("scores.csv", "report.html", "mine.txt"):
-        (out / name).write_text("old")
-    with monkeypatch.context() as patch, pytest.raises(failure):
-        patch.setattr(own, "write_csv", half_written)
-        xb.audit_report(red_detector(), out=out, **files, **CHEAP)
-    assert contents() == dict.fromkeys(["scores.csv", "report.html", "mine.txt"], b"old")
     xb.audit_report(red_detector(), out=out, **files, **CHEAP)
-    assert [name for name, content in contents().items() if content == b"old"] == ["mine.txt"]
+    (out / "mine.txt").write_text("old")
+    before = contents()
+    with monkeypatch.context() as patch, pytest.raises(failure):
+        patch.setattr("xaibook.own.outputs.write_csv", half_written)
+        xb.audit_report(red_detector(), out=out, **files, **CHEAP, seed=1)
+    assert contents() == before
+    xb.audit_report(red_detector(), out=out, **files, **CHEAP, seed=1)
+    assert [name for name, content in contents().items() if content == before[name]] == ["mine.txt"]
 
 
 def test_no_image_is_held_after_its_turn(tmp_path, monkeypatch):
@@ -248,16 +247,14 @@ def test_the_methods_and_metrics_that_apply_are_picked(tmp_path, model, has, lac
     assert set(table["status"]) <= {"ok", "degenerate"}
 
 
-@pytest.mark.parametrize(
-    ("name", "published"),
-    [("test_resnet.r160_in1k", True), ("test_resnet (w.pt)", False), ("my network", False), (None, False)],
-)
-def test_only_a_published_models_classes_get_imagenets_names(tmp_path, name, published):
-    network = nn.Sequential(red_detector(), nn.Linear(2, 1000))
-    network[1].bias.data[1] = 1e4
-    found = xb.audit_report(Model(network, name), **make_files(tmp_path, numbered(2)), **CHEAP, size=16)
+@pytest.mark.parametrize("class_names", ["imagenet", None])
+def test_only_a_model_that_has_imagenets_classes_gets_their_names(tmp_path, class_names):
+    model = Model(nn.Sequential(red_detector(), nn.Linear(2, 1000)), "test_resnet.r160_in1k")
+    model.network[1].bias.data[1] = 1e4
+    model.class_names = class_names
+    found = xb.audit_report(model, **make_files(tmp_path, numbered(2)), **CHEAP, size=16)
     assert "explained as class 1" in (examples := found.sections["Best and worst examples"].html)
-    assert ("(goldfish)" in examples) == published
+    assert ("(goldfish)" in examples) == bool(class_names)
 
 
 def test_a_second_run_of_a_named_model_resumes_from_the_cache(tmp_path, monkeypatch):

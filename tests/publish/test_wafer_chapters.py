@@ -90,8 +90,13 @@ def test_both_chapters_train_the_same_networks(profile):
         assert [vars(each) | {"title": family} for each in its] == list(map(vars, models[family]))
 
 
+def recorded_networks():
+    outcomes = recorded_outcomes(read_recording(paths.results_dir() / "wafer"))
+    return {trained.name: trained for trained in outcomes.values()}
+
+
 def test_the_recorded_networks_keep_the_papers_grids():
-    recorded = recorded_outcomes(read_recording(paths.results_dir() / "wafer"))
+    recorded = recorded_networks()
     assert_grid(recorded["ViT (seed 42)"].model(), "rollout", {}, 16)
     for family, layer in {
         "Swin": "layers.3",
@@ -102,9 +107,7 @@ def test_the_recorded_networks_keep_the_papers_grids():
 
 
 def test_swins_insertion_area_is_what_the_grad_cam_library_and_a_plain_loop_give():
-    network = (
-        recorded_outcomes(read_recording(paths.results_dir() / "wafer"))["Swin (seed 42)"].model().network
-    )
+    network = recorded_networks()["Swin (seed 42)"].model().network
     images = torch.stack([each.image for each in xb.load_dataset("simulated_wafers")[:9]])
     with GradCAM(network, [network.layers[3]], lambda features: features.permute(0, 3, 1, 2)) as library:
         heatmaps = torch.from_numpy(library(images, None))

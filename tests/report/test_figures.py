@@ -64,6 +64,11 @@ PLOTS = {
     "grid_plot": (lambda: report.grid_plot(named_scores()), ["other", "Grad-CAM"]),
     "agreement_plot": (lambda: report.agreement_plot({(NAME, "EBPG"): SKEWED}, NAME), ["EBPG", "0.3"]),
     "rank_plot": (lambda: report.rank_plot({NAME: block()}), ["Saliency", "Critical difference, 0.6"]),
+    "scatter_plot": (
+        lambda: report.scatter_plot([("Cell", NAME, 0.4, SKEWED)], NAME, "Ours", diagonal=True, log=True),
+        ["Ours"],
+    ),
+    "rank_flow": (lambda: report.rank_flow(named_scores()), ["other", "Grad-CAM", "(1 is best)"]),
     "gallery": (
         lambda: report.gallery([(NAME, IMAGE[:1], IMAGE[0] > 0.5, {"rise": IMAGE[0], "Colour": IMAGE})]),
         ["Photo", "RISE", "Colour"],
@@ -268,3 +273,13 @@ def test_a_number_starts_a_copys_caption_in_bold_and_the_copy_survives_pickling(
 def test_seaborn_is_not_imported_until_something_is_drawn():
     code = "import sys, xaibook.report; sys.exit('seaborn' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_rank_flow_gives_each_methods_rank_on_each_backbone():
+    values = pd.DataFrame({"saliency": [0.9, 0.7], "grad_cam": [0.5, 0.5], "random": [0.1, 0.1]})
+    first = scores_of(values, ["A"]).rows
+    second = scores_of(values.assign(saliency=0.1), ["B"]).rows
+    scores = report.Scores(pd.concat([first, second]), "ebpg")
+    (axes,) = report.rank_flow(scores).figure.axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["Saliency", "Grad-CAM", "Random"]
+    assert [list(line.get_ydata()) for line in axes.lines] == [[1, 2.5], [2, 1], [3, 2.5]]

@@ -212,7 +212,8 @@ def test_a_named_module_is_cached_under_its_forward_and_its_attributes():
         network.inner, network.factor = small_cnn(), factor
         return network
 
-    computed = [counted(scaled(*each))[1] > 0 for each in [(1, 1), (1, 1), (2, 1), (1, 2)]]
+    probed = 2  # the images of noise that show what a module of one's own returns
+    computed = [counted(scaled(*each))[1] > probed for each in [(1, 1), (1, 1), (2, 1), (1, 2)]]
     assert computed == [True, False, True, True]
 
 

@@ -21,17 +21,17 @@ FORMAT_TITLES: dict[BoxFormat, str] = {
 }
 FULL_SIDE = {"shares": 1, "percent": 100}
 _OVERHANG = 0.05  # of the image's side: any less says nothing about the format
-Size = tuple[int, int]
+WidthHeight = tuple[int, int]
 
 
 class Frame(NamedTuple):
     """An image file's upright (width, height), and its EXIF orientation."""
 
-    size: Size
+    size: WidthHeight
     orientation: int
 
     @property
-    def stored(self) -> Size:
+    def stored(self) -> WidthHeight:
         return self.size[::-1] if self.orientation > 4 else self.size
 
 
@@ -155,7 +155,7 @@ def check_overhang(
     return [f"{count}. They are cut at the edges."]
 
 
-def same_shape(stated: Size, size: Size) -> bool:
+def same_shape(stated: WidthHeight, size: WidthHeight) -> bool:
     rounding = 0.02 + 1 / min(*stated, *size)
     return math.isclose(stated[0] * size[1], stated[1] * size[0], rel_tol=rounding)
 

@@ -83,7 +83,7 @@ def read_pixels(path: Path, background: int | None = None) -> Pixels:
 
 
 @dataclass(frozen=True)
-class Summary:
+class MaskSummary:
     values: frozenset[int]  # of a smoothed mask, only the border's, and black if it has any
     border: dict[int, float]  # the share of the border that is black, and that has its commonest value
     is_flat: bool = False
@@ -93,7 +93,7 @@ class Summary:
     plateaus: tuple[float, ...] = ()  # the same, for each flat region
 
 
-def summarise(pixels: Pixels) -> Summary:
+def summarise(pixels: Pixels) -> MaskSummary:
     values = pixels.values
     edge = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
     kinds, counts = np.unique(edge, return_counts=True)
@@ -101,7 +101,7 @@ def summarise(pixels: Pixels) -> Summary:
     distinct = pd.unique(values.ravel())
     contrast = float(distance(distinct, commonest).max())
     border = {value: float((edge == value).mean()) for value in (0, commonest)}
-    hard = Summary(frozenset(distinct[: 2**16].tolist()), border, len(distinct) == 1, contrast=contrast)
+    hard = MaskSummary(frozenset(distinct[: 2**16].tolist()), border, len(distinct) == 1, contrast=contrast)
     if not pixels.is_lossy and len(distinct) < (5 if contrast < NOISE else 3):
         return replace(hard, plateaus=(contrast,))
     unit = max(1, contrast / 255)  # of a 16-bit mask
@@ -117,7 +117,7 @@ def summarise(pixels: Pixels) -> Summary:
     border = {value: float((distance(edge, value) < NOISE * unit).mean()) for value in border}
     is_photo = not pixels.is_alpha and _is_photo(region, levels, plateaus, border[commonest])
     values_seen = frozenset([commonest, *([0] if distance(distinct, 0).min() < NOISE * unit else [])])
-    return Summary(values_seen, border, contrast < NOISE, True, is_photo, contrast, hard.plateaus)
+    return MaskSummary(values_seen, border, contrast < NOISE, True, is_photo, contrast, hard.plateaus)
 
 
 def _is_smoothed(values: np.ndarray, levels: np.ndarray) -> bool:

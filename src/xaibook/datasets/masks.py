@@ -16,8 +16,8 @@ from xaibook.datasets.mask_files import (
     COLOUR,
     NOISE,
     VOC_VOID,
+    MaskSummary,
     Pixels,
-    Summary,
     colour_value,
     distance,
     is_copy,
@@ -62,7 +62,7 @@ class Convention:
             void |= values == self.void
         return Annotation(path.name, values.shape[::-1], marked & ~void, void if void.any() else None)
 
-    def _check(self, path: Path, pixels: Pixels, summary: Summary) -> None:
+    def _check(self, path: Path, pixels: Pixels, summary: MaskSummary) -> None:
         if summary.is_photo:
             raise InputError(f"{path.name} looks like a photo, not a mask. Replace or remove it.")
         objects = summary.values - {self.background, self.void}
@@ -100,7 +100,7 @@ class _Survey:
     contrast: float = 0
     last_entry: int | None = None
 
-    def add(self, pixels: Pixels, summary: Summary) -> None:
+    def add(self, pixels: Pixels, summary: MaskSummary) -> None:
         self.read += 1
         self.alpha += pixels.is_alpha
         self.smoothed += summary.is_smoothed

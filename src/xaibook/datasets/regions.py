@@ -12,7 +12,7 @@ from PIL import Image
 from xaibook.datasets import conventions, drawings
 from xaibook.datasets.annotations import MALFORMED, Annotation, coco_mask
 from xaibook.datasets.box_table import read_table
-from xaibook.datasets.conventions import FORMAT_TITLES, FULL_SIDE, Drawn, Frame, Size
+from xaibook.datasets.conventions import FORMAT_TITLES, FULL_SIDE, Drawn, Frame, WidthHeight
 from xaibook.datasets.drawings import ANNOTATION_SUFFIXES, BoxFormat, BoxUnits, Drawing, Shape, Source
 from xaibook.datasets.images import check_pixels
 from xaibook.datasets.matching import ImageNames, Readers
@@ -248,7 +248,7 @@ def _annotation(reading: _Reading, name: str, drawing: Drawing, frame: Frame) ->
     return annotation._replace(mask=levels == 1, ignore=levels == 2 if (levels == 2).any() else None)
 
 
-def _painted(drawing: Drawing, size: Size, scale: np.ndarray) -> np.ndarray | None:
+def _painted(drawing: Drawing, size: WidthHeight, scale: np.ndarray) -> np.ndarray | None:
     """Paint the shapes in order: 1 for an object, 0 for background and 2 for what to ignore."""
     if not (shapes := [shape for shape in drawing.shapes if shape.outline or shape.patch]):
         return None
@@ -267,7 +267,7 @@ def _painted(drawing: Drawing, size: Size, scale: np.ndarray) -> np.ndarray | No
     return levels
 
 
-def _pasted(shape: Shape, size: Size) -> np.ndarray:
+def _pasted(shape: Shape, size: WidthHeight) -> np.ndarray:
     assert shape.patch and shape.box
     canvas = Image.new("1", size)
     canvas.paste(Image.fromarray(shape.patch()), (int(shape.box[0]), int(shape.box[1])))

@@ -20,14 +20,14 @@ from xaibook.models.model import Model, OutputKind, frozen_eval
 from xaibook.models.outputs import for_images, read_outputs
 
 USUAL_SIDE = 224
-Shape = tuple[int, ...]
+ImageShape = tuple[int, ...]
 
 
 class Prepared(NamedTuple):
     model: Model  # gives logits
     dataset: Dataset
     notes: list[str]  # what was assumed about the model and the files
-    shape: Shape  # of one image
+    shape: ImageShape  # of one image
     classes: int
 
 
@@ -140,7 +140,7 @@ def _one_of_each_shape(dataset: Dataset) -> Iterator[torch.Tensor]:
             yield image
 
 
-def _likely_shapes(model: Model, stored_side: int | None, channels: int | None) -> list[Shape]:
+def _likely_shapes(model: Model, stored_side: int | None, channels: int | None) -> list[ImageShape]:
     """List the inputs to try, in order. `stored_side` is that of most of the images, if they are square."""
     convolutions = (layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d))
     counts = [channels] if channels else [next(convolutions, 3), 3, 1, 4]
@@ -156,7 +156,7 @@ def _likely_shapes(model: Model, stored_side: int | None, channels: int | None) 
     return list(dict.fromkeys(shapes))
 
 
-def _first_that_fits(model: Model, shapes: Sequence[Shape]) -> tuple[Model, Shape, int, list[str]]:
+def _first_that_fits(model: Model, shapes: Sequence[ImageShape]) -> tuple[Model, ImageShape, int, list[str]]:
     """Find the first of `shapes` that the model takes. Return it read, that shape, its classes and notes."""
     errors = []
     for shape in (shape for shape in shapes if len(model.mean) in (1, shape[0])):

@@ -1,5 +1,7 @@
 """Class activation maps. One pass gives a layer's features A and gradients; grad-cam's classes weigh them."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from pytorch_grad_cam import GradCAM, GradCAMPlusPlus
@@ -27,17 +29,31 @@ def grad_cam(
     return weighted_cam(GradCAM, batch, layer=layer, layout=layout, pool=pool)
 
 
-def grad_cam_pp(batch: Batch, *, layer: LayerLike = None, layout: Layout | None = None) -> Tensor:
-    r"""Return Grad-CAM with :math:`w_c = \sum_i \mathrm{ReLU}(g_i)\, g_i^2 / (2 g_i^2 + g_i^3 \sum_j A^c_j)`,
-    where :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018). It always runs in fp32.
-    The settings are as in `grad_cam`.
+def grad_cam_pp(
+    batch: Batch, *, layer: LayerLike = None, layout: Layout | None = None, clamp: float = 0.0
+) -> Tensor:
+    r"""Return Grad-CAM with :math:`w_c = \sum_i \mathrm{ReLU}(g_i) / (2 + g_i \sum_j A^c_j)`, where
+    :math:`g_i = \partial f / \partial A^c_i` (Chattopadhay et al., 2018). It always runs in fp32.
+
+    Args:
+        layer, layout: As in `grad_cam`.
+        clamp: Keep the divisor at least this far from 0, where the weight has a pole.
     """
-    return weighted_cam(GradCAMPlusPlus, batch, layer=layer, layout=layout)
+
+    def weights(*inputs: np.ndarray) -> np.ndarray:
+        *_, features, gradients = inputs
+        divisor = 2 + features.sum((2, 3), keepdims=True) * gradients
+        divisor = np.copysign(np.maximum(abs(divisor), clamp), divisor)
+        return (gradients.clip(0) ** 3 / (gradients**2 * divisor + 1e-6)).sum((2, 3))  # grad-cam's epsilon
+
+    return weighted_cam(GradCAMPlusPlus, batch, weights if clamp else None, layer=layer, layout=layout)
 
 
 def weighted_cam(
     variant: type,
     batch: Batch,
+    weights: Callable[..., np.ndarray] | None = None,
+    /,
     *,
     layer: LayerLike = None,
     layout: Layout | None = None,
@@ -55,6 +71,7 @@ def weighted_cam(
     )
     cam = variant(model, [target_layer.module], reshape_transform=target_layer.as_grid)
     cam.activations_and_grads.release()  # its own hooks, which the shared pass makes needless
+    cam.get_cam_weights = weights or cam.get_cam_weights
     grids = []
     for index, target in enumerate(batch.targets):
         one = slice(index, index + 1)

@@ -17,10 +17,10 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 ModelName = Annotated[str, Argument(help="A name or folder of timm or Hugging Face, or module:function.")]
 Folder = Annotated[Path, Argument(help="The images, flat or one folder a class.")]
 Weights = Annotated[Path | None, Option(help="Safetensors, a state dict or a Lightning checkpoint.")]
-Size = Annotated[str | None, Option(help="The model's input: a side, or HEIGHTxWIDTH.")]
+InputSize = Annotated[str | None, Option(help="The model's input: a side, or HEIGHTxWIDTH.")]
 Mean = Annotated[str | None, Option(help="Its normalisation, as 0.5 or 0.5,0.4,0.4.")]
 Std = Annotated[str | None, Option(help="Likewise.")]
-Outputs = Annotated[
+ModelOutputs = Annotated[
     Literal["logits", "multilabel", "probabilities"] | None,
     Option(help="What the model returns, if that cannot be seen. multilabel: logits, each with a sigmoid."),
 ]
@@ -49,10 +49,10 @@ def audit(
     require: Annotated[
         str | None, Option(metavar="METHOD", help="Exit with status 3 unless this method, or any, qualifies.")
     ] = None,
-    size: Size = None,
+    size: InputSize = None,
     mean: Mean = None,
     std: Std = None,
-    outputs: Outputs = None,
+    outputs: ModelOutputs = None,
     layer: Layer = None,
     layout: LayerLayout = None,
     class_names: Annotated[
@@ -123,10 +123,10 @@ def explain(
         int | None, Option("--class", min=0, help="The class to explain. By default the prediction.")
     ] = None,
     weights: Weights = None,
-    size: Size = None,
+    size: InputSize = None,
     mean: Mean = None,
     std: Std = None,
-    outputs: Outputs = None,
+    outputs: ModelOutputs = None,
     white: White = None,
     layer: Layer = None,
     layout: LayerLayout = None,

@@ -38,7 +38,7 @@ def interval_plot(marks: Iterable[Mark], axis: Label, caption: str = "") -> Plot
         axis: The label of the x axis, whose range all panels then share, or a label for each panel.
         caption: The text under the figure.
     """
-    frame = _frame(marks, _MARK_FIELDS)
+    frame = styled_frame(marks, _MARK_FIELDS)
     size = (WIDTH, 1.7 + 0.16 * frame["panel"].value_counts().max())
     panels = []
     for title, dots in frame.groupby("panel", sort=False):
@@ -82,7 +82,7 @@ def line_plot(
         doubling: Make x a log axis.
         small: Fit three panels in a row.
     """
-    frame = _frame(points, ["panel", "series", "x", "estimate"])
+    frame = styled_frame(points, ["panel", "series", "x", "estimate"])
     size = (2.7, 2.6) if small else (WIDTH, 3.1)
     panels = []
     for title, rows in frame.groupby("panel", sort=False):
@@ -93,7 +93,7 @@ def line_plot(
     return plot(panels, caption, 440 if len(panels) == 1 else round(340 * size[0] / WIDTH))
 
 
-def _frame(records: Iterable[tuple[Any, ...]], fields: list[str]) -> pd.DataFrame:
+def styled_frame(records: Iterable[tuple[Any, ...]], fields: list[str]) -> pd.DataFrame:
     """Tabulate records, with each estimate's numbers and each series' title and style as columns."""
     frame = pd.DataFrame(list(records), columns=fields)
     if frame.empty:
@@ -140,7 +140,7 @@ def _backbone_panel(series: Mapping[str, Scores], backbone: str, published: Publ
         for name in first.methods:
             value = published_value(published, backbone, name) if scores is first else None
             marks.append((backbone, name, label, means[name], value))
-    dots = _frame(marks, _MARK_FIELDS)
+    dots = styled_frame(marks, _MARK_FIELDS)
     dots["colour"] = dots["row"].map(method_colour)
     dots["marker"] = dots["series"].map(dict(zip(series, cycle(_MARKERS))))
     metric = first.entry
@@ -157,7 +157,7 @@ def _backbone_panel(series: Mapping[str, Scores], backbone: str, published: Publ
 def _draw_methods(dots: pd.DataFrame, scores: Scores, axes: Axes) -> None:
     """Draw `dot_plot`'s dots, with each method's count in `scores` or the reason why it has none."""
     _draw_dots(dots, axes)
-    keys = _keys(dots.assign(title=dots["series"], colour="black", dashes="-"))
+    keys = legend_keys(dots.assign(title=dots["series"], colour="black", dashes="-"))
     labels = []
     for y, dot in enumerate(dots.drop_duplicates("row").itertuples()):
         labels.append(method_title(dot.row) + (f" ({dot.estimate.n})" if dot.estimate.n else ""))
@@ -170,15 +170,15 @@ def _draw_methods(dots: pd.DataFrame, scores: Scores, axes: Axes) -> None:
     for label, name in zip(axes.set_yticklabels(labels), scores.methods, strict=True):
         label.set_color("#666666" if name in CONTROLS else "black")
     axes.locator_params("x", nbins=6, steps=[1, 2, 5, 10])
-    _legend(axes, keys)
+    draw_legend(axes, keys)
 
 
 def _draw_intervals(dots: pd.DataFrame, axes: Axes, zero_line: bool) -> None:
     _draw_dots(dots, axes)
     if zero_line:
         axes.axvline(0, color="black", linewidth=0.6)
-    if list(keys := _keys(dots)) != list(dots["row"].unique()):
-        _legend(axes, keys)
+    if list(keys := legend_keys(dots)) != list(dots["row"].unique()):
+        draw_legend(axes, keys)
 
 
 def _draw_dots(dots: pd.DataFrame, axes: Axes) -> None:
@@ -219,7 +219,7 @@ def _draw_lines(lines: list[pd.DataFrame], axes: Axes, doubling: bool, columns: 
         axes.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
     elif ticks.dtype.kind == "i":
         axes.locator_params("x", integer=True)
-    _legend(axes, _keys(points), columns)
+    draw_legend(axes, legend_keys(points), columns)
 
 
 def _line_text(line: pd.DataFrame) -> str:
@@ -227,7 +227,7 @@ def _line_text(line: pd.DataFrame) -> str:
     return f"{line['title'].iloc[0]} is {', '.join(points)}"
 
 
-def _keys(frame: pd.DataFrame) -> dict[str, Line2D]:
+def legend_keys(frame: pd.DataFrame) -> dict[str, Line2D]:
     keys = {
         row.title: Line2D([], [], color=row.colour, marker=row.marker, linestyle=row.dashes, mew=0)
         for row in frame.drop_duplicates("series").itertuples()
@@ -237,7 +237,7 @@ def _keys(frame: pd.DataFrame) -> dict[str, Line2D]:
     return keys
 
 
-def _legend(axes: Axes, keys: Mapping[str, Line2D], columns: int = 3) -> None:
+def draw_legend(axes: Axes, keys: Mapping[str, Line2D], columns: int = 3) -> None:
     if columns == 3 and len(keys) == 4 and max(len(str(title)) for title in keys) < 9:
         columns = 4
     axes.figure.legend(keys.values(), keys, loc="outside lower center", ncols=columns)

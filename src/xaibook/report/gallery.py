@@ -38,7 +38,7 @@ def gallery(
     caption: str = "",
     noun: str = "Photo",
 ) -> Plot:
-    """Show each image beside its heatmaps, as a strip of tiles.
+    """Show each image, and then each of its heatmaps laid on it, as a strip of tiles.
 
     Args:
         rows: (heading, image, mask or None, maps by method) for each image. The image is (C, H, W) in [0, 1],
@@ -61,7 +61,7 @@ def gallery(
             if not np.isfinite(values).all() or values.min() == values.max():
                 label = f"{label} (degenerate)"
             scales.add(_SIGNED if values.min() < 0 else _PLAIN)
-            tiles.append((label, f"{label} map", _tile(_coloured(np.nan_to_num(values)), mask)))
+            tiles.append((label, f"{label} map", overlay(image, np.nan_to_num(values), mask)))
         strips.append((heading, tiles))
     caption += "".join(sorted(channel_notes))
     if scales:
@@ -71,10 +71,10 @@ def gallery(
     return Plot(body, caption.strip(), partial(_figure, strips) if strips else None)
 
 
-def overlay(image: ArrayLike, heatmap: np.ndarray) -> Image.Image:
+def overlay(image: ArrayLike, heatmap: np.ndarray, mask: ArrayLike | None = None) -> Image.Image:
     """Lay an (H, W) heatmap, in the gallery's colours, on its (C, H, W) image in grey."""
-    grey = np.asarray(image, dtype=float)[:3].mean(0)[..., None]
-    return _tile(0.35 * grey + 0.65 * _coloured(heatmap), None)
+    grey = Image.fromarray(_rgb(image).mean(2).astype(np.float32)).resize(heatmap.shape[::-1])
+    return _tile(0.3 * np.asarray(grey)[..., None] + 0.7 * _coloured(heatmap), mask)
 
 
 def _rgb(image: ArrayLike) -> np.ndarray:
