@@ -20,16 +20,19 @@ parts:
   - caption: The verdict
     chapters:
       - file: ledger
+      - file: leaderboard
       - file: checklist
   - caption: Your turn
     chapters:
       - file: own_model
+      - file: compare
       - file: teachers
   - caption: Manual
     chapters:
       - file: manual/running
       - file: manual/auditing
       - file: manual/inputs
+      - file: manual/comparing
       - file: manual/profiles
       - file: manual/data
       - file: manual/methods

@@ -77,6 +77,9 @@ def test_claims_prints_the_recorded_ledger():
         ("run transfer -p gallery perhaps", "True or False"),
         ("run transfer -p mode replay", "always computes"),
         ("run transfer --profile quick --record", "book profile unchanged"),
+        ("compare mine.py --out out", "as in mine.py:my_method"),
+        ("claims tranfser", "Did you mean 'transfer'"),
+        ("build --results .", "holds no results"),
         ("run own_model --record", "nothing to --record"),
         ("audit resnet18 nowhere --out out", "There is no folder at nowhere"),
         ("audit resnet18 . --out out --mean half", "numbers separated by commas"),
@@ -100,7 +103,7 @@ def test_errors_are_one_message_with_no_traceback(tmp_path, command, message):
 
 
 def test_every_chapter_is_recorded_or_says_that_it_has_nothing_to_verify():
-    assert set(chapters()) - set(recorded_chapters()) == {"own_model"}
+    assert set(chapters()) - set(recorded_chapters()) == {"own_model", "compare"}
     done = run("verify", "own_model")
     assert (done.returncode, "records no rows" in done.stdout) == (0, True)
 

@@ -1,6 +1,6 @@
 // Filters the ledger. The address keeps the choice, so that a view can be linked to.
 document.addEventListener("DOMContentLoaded", () => {
-  const form = document.querySelector(".xb-filter");
+  const form = document.querySelector("#xb-ledger-filter");
   if (!form) return;
   const selects = [...form.querySelectorAll("select")];
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from xaibook.explainers.method import explain
     from xaibook.metrics.metric import score
     from xaibook.models.loading import load_model
+    from xaibook.own.comparing import compare
     from xaibook.own.run import audit_report
     from xaibook.papers.ascent.model import ConceptModel
     from xaibook.papers.fact.measures import concept_consistency
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Chapter", "ConceptModel", "Dataset", "Fact", "Outcome", "Sample", "Study", "XaibookError", "audit",
-    "audit_report", "concept_consistency", "explain", "load_dataset", "load_model", "register_dataset",
-    "register_network", "score", "train_shapley",
+    "audit_report", "compare", "concept_consistency", "explain", "load_dataset", "load_model",
+    "register_dataset", "register_network", "score", "train_shapley",
 ]  # fmt: skip
 
 # Imported on first use: torch takes seconds to load, and the command line rarely needs it.
@@ -41,6 +42,7 @@ _HOMES = {
     "XaibookError": "errors",
     "audit": "experiments.audit",
     "audit_report": "own.run",
+    "compare": "own.comparing",
     "concept_consistency": "papers.fact.measures",
     "explain": "explainers.method",
     "load_dataset": "datasets.catalog",

@@ -27,6 +27,7 @@ app = typer.Typer(
 )
 app.command()(own_commands.audit)
 app.command()(own_commands.explain)
+app.command()(own_commands.compare)
 data_app = typer.Typer(help="See and obtain the data sets.", no_args_is_help=True)
 app.add_typer(data_app, name="data")
 
@@ -43,14 +44,22 @@ def options(version: Annotated[bool, typer.Option("--version", help="Print the v
 
 @app.command()
 def build(
+    chapters: Annotated[
+        Repeated, typer.Argument(help="Build only these. By default, the whole book.")
+    ] = None,
     profile: Profile = "book",
     out: Annotated[Path, typer.Option(help="The site's folder.")] = Path("site"),
     public: Annotated[bool, typer.Option("--public", help="Show only images that may be published.")] = False,
+    results: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Show your own runs from here. May be repeated.")
+    ] = None,
 ) -> None:
-    """Run every notebook and build the site. The book profile replays the recorded rows."""
+    """Run the notebooks and build the site. The book profile replays the recorded rows."""
+    from xaibook.publish.reruns import find_runs
     from xaibook.publish.site import build_site
 
-    print(f"The book is at {build_site(profile, out, public=public)}")
+    front = build_site(profile, out, public=public, only=chapters or (), runs=find_runs(results or ()))
+    print(f"The book is at {front}")
 
 
 @app.command()
@@ -66,9 +75,11 @@ def run(
     out: Annotated[Path, typer.Option(help="The folder for the notebook and its results.")] = Path("runs"),
     record: Annotated[bool, typer.Option("--record", help="Also update data/results/.")] = False,
     dry: Annotated[bool, typer.Option("--dry-run", help="Only list its needs, time and memory.")] = False,
+    page: Annotated[bool, typer.Option(help="Also write the chapter as HTML.")] = True,
 ) -> None:
-    """Compute one chapter, resuming from the cache, and write its executed notebook."""
-    from xaibook.publish.notebooks import run_chapter
+    """Compute one chapter, resuming from the cache, and write its notebook, its results and its page."""
+    from xaibook.publish.reruns import run_chapter
+    from xaibook.publish.site import build_site
 
     given = {"profile": profile, "device": device, "precision": precision, "scheduler": scheduler}
     given |= dict(pair.partition("=")[::2] for pair in parameter or [])
@@ -78,23 +89,51 @@ def run(
         text, ready = dry_run(chapter, given)
         print(text)
         raise typer.Exit(int(not ready))
-    notebook, results = run_chapter(chapter, given, out, record=record)
-    print(f"Notebook: {notebook}")
-    if results:
-        print(f"Results:  {results}")
+    done = run_chapter(chapter, given, out, record=record)
+    print(f"Notebook: {done.notebook}")
+    if done.results:
+        print(f"Results:  {done.results}")
     if record:
         print(f"Recorded: data/results/{chapter}")
+    if page:
+        folder = done.notebook.with_name(f"{done.notebook.stem}-page")
+        try:
+            print(f"Page:     {build_site(profile, folder, only=[chapter], runs=[done])}")
+        except XaibookError as error:  # the run itself has succeeded
+            warnings.warn(f"No page was written. {error}", stacklevel=1)
+    if table := done.claims():
+        print(f"\n{table}")
 
 
 @app.command()
-def claims(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """Print the ledger of claims."""
+def claims(
+    source: Annotated[str | None, typer.Argument(help="A chapter, or a run's folder of results.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Print the ledger of claims: the whole book's, a chapter's, or that of your own run."""
     from xaibook.report.claims import as_ledger, as_records
     from xaibook.report.ledger import ledger_text
-    from xaibook.store.recording import read_ledger, recorded_chapters
+    from xaibook.store.recording import MANIFEST, read_ledger, recorded_chapters
 
-    ledger = as_ledger(row for name in recorded_chapters() for row in read_ledger(paths.results_dir() / name))
-    print(json.dumps(as_records(ledger), indent=2) if as_json else ledger_text(ledger))
+    folders = {name: paths.results_dir() / name for name in recorded_chapters()}
+    if source is not None:
+        if (own := Path(source).expanduser()).is_dir() and (
+            source not in folders or (own / MANIFEST).exists()
+        ):
+            if not (own / MANIFEST).exists():
+                inside = ", ".join(sorted(str(path.parent) for path in own.glob(f"[!.]*/{MANIFEST}")))
+                raise InputError(
+                    f"{own} is no run's folder of results. Give {inside or 'one that run wrote'}."
+                )
+            folders = {source: own}
+        elif source not in folders:
+            raise unknown("chapter or folder of results", source, folders)
+        folders = {source: folders[source]}
+    ledger = as_ledger(row for folder in folders.values() for row in read_ledger(folder))
+    if as_json:
+        print(json.dumps(as_records(ledger), indent=2))
+    else:
+        print(ledger_text(ledger) or f"{source} has no claims. A run at the quick profile judges none.")
 
 
 @app.command()

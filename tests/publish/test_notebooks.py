@@ -7,8 +7,9 @@ from helpers import PROFILES, ROOT, run, small_notebook, small_vit
 
 import xaibook as xb
 from xaibook import paths
-from xaibook.publish.notebooks import chapters, run_chapter
+from xaibook.publish.notebooks import chapters
 from xaibook.publish.parameters import HOW_TO_RUN, resolve
+from xaibook.publish.reruns import run_chapter
 from xaibook.store.recording import read_recording
 
 
@@ -88,7 +89,7 @@ def test_plain_papermill_gets_the_same_checks(tmp_path):
 @pytest.mark.parametrize("name", chapters())
 def test_each_chapter_computes_at_quick_with_no_data_and_gives_no_verdicts(tmp_path, tmp_path_factory, name):
     shared = tmp_path_factory.getbasetemp() / "quick-cache"  # a paper's two chapters train the same networks
-    changes = "-p", "seed", 2, "-p", "gallery", "false"
+    changes = "-p", "seed", 2, "-p", "gallery", "false", "--no-page"
     done = run("run", name, "--profile", "quick", *changes, cwd=tmp_path, XAIBOOK_CACHE=shared)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr and "KeyboardInterrupt" not in done.stderr

@@ -18,7 +18,7 @@ import xaibook as xb
 from xaibook import paths
 from xaibook.publish import digest, readme, site
 from xaibook.publish.notebooks import chapters
-from xaibook.publish.site import BRANCH, colab_address, self_installing
+from xaibook.publish.pages import BRANCH, as_page, colab_address, self_installing
 from xaibook.report.published import read_published
 from xaibook.store.recording import paper_of
 
@@ -73,7 +73,7 @@ def test_a_public_build_shows_its_notebooks_only_the_data_that_may_be_published(
         (paths.data_dir() / name).mkdir(parents=True)
     seen = []
 
-    def look(profile, work, data):
+    def look(profile, work, data, names):
         seen.append(sorted(path.name for path in data.iterdir()))
         raise xb.XaibookError("That is enough.")
 
@@ -88,7 +88,7 @@ def test_only_hidden_code_is_folded_into_the_hidden_cell_after_it():
     hidden = {"tags": ["hide-cell"]}
     cells = [new_markdown_cell("# Title"), new_markdown_cell("An aside", metadata=hidden)]
     cells += [new_code_cell(source, metadata=hidden) for source in ("a = 1", "b = 2")]
-    page = site.as_page(new_notebook(cells=cells), "small", REPOSITORY)
+    page = as_page(new_notebook(cells=cells), "small", REPOSITORY)
     assert [cell.source for cell in page.cells[1:]] == ["An aside", "a = 1\n\n\nb = 2"]
 
 

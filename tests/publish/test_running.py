@@ -60,7 +60,7 @@ def test_a_replay_needs_no_data_and_quick_only_what_is_installed(name):
     assert "needs" in code[3]  # straight after the parameters, the profiles and the imports
 
 
-@pytest.mark.parametrize("name", sorted(set(chapters()) - {"own_model"}))
+@pytest.mark.parametrize("name", sorted(set(chapters()) - {"own_model", "compare"}))
 def test_the_book_profile_declares_every_data_set_and_network_that_was_recorded(name):
     manifest = json.loads((paths.results_dir() / name / "manifest.json").read_text())
     wanted = declared(name)

@@ -1,4 +1,4 @@
-"""The commands `xaibook audit` and `xaibook explain`. They import torch late, so `--help` answers at once."""
+"""The commands `audit`, `explain` and `compare`. They import torch late, so `--help` answers at once."""
 
 import re
 from pathlib import Path
@@ -154,6 +154,32 @@ def explain(
         if len(unmapped) == len(records):
             raise InputError(f"All {problem}")
         print(problem)
+
+
+def compare(
+    method: Annotated[
+        str, Argument(help="file.py:function, module:function, or a name from `xaibook list`.")
+    ],
+    out: Annotated[Path, Option(help="The folder for the page, the CSV files, the LaTeX and the figures.")],
+    model: Annotated[list[str] | None, Option(help="An ImageNet checkpoint's name. Repeatable.")] = None,
+    images: Annotated[int | None, Option(min=1, help="Use the first this many photos of DUTS.")] = None,
+    name: Annotated[str | None, Option(help="What the tables call the method.")] = None,
+    device: Device = "auto",
+    batch_size: BatchSize = None,
+) -> None:
+    """Score a new method under the benchmark's protocol, and rank it among the recorded baselines."""
+    if ":" not in method and method.endswith(".py"):
+        raise InputError(f"Name the function in the file too, as in {method}:my_method.")
+    if ":" not in method and method not in METHODS:
+        raise unknown("method", method, METHODS)
+    from xaibook.own.comparing import compare as run
+    from xaibook.own.comparison import LATEX, PAGE
+    from xaibook.user_code import import_method
+
+    function = import_method(method) if ":" in method else method
+    name = name or method.rpartition(":")[2]
+    result = run(function, out, name=name, models=model, n=images, device=device, batch_size=batch_size)
+    print(f"\n{result.ranking}\n\n{result.sanity}\n\nPage:  {out / PAGE}\nLaTeX: {out / LATEX}")
 
 
 def _loading(

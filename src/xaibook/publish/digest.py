@@ -28,7 +28,7 @@ def paper_title(paper: str) -> str:
 def gathered_ledger(results: Path) -> pd.DataFrame:
     """Gather the claims in `results`, in the book's order, each with the address of its `evidence`."""
     rows = [
-        row | {"evidence": claims.at[row["id"], "evidence"]}
+        row | {"evidence": claims["evidence"].get(row["id"], f"{name}.html")}
         for name, claims in _stated_claims()
         for row in read_ledger(results / name)
     ]

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -16,9 +16,7 @@ from traitlets.config import Config
 
 from xaibook import papers, paths
 from xaibook.errors import InputError, XaibookError, unknown
-from xaibook.files import check_writable
 from xaibook.publish.parameters import HOW_TO_RUN, Parameters, Profiles, resolve
-from xaibook.store.recording import check_replaceable, failed_rows, read_intact
 
 if TYPE_CHECKING:
     from xaibook.publish.needs import Needs
@@ -147,48 +145,6 @@ def find_chapter(name: str) -> Notebook:
     if name not in chapters():
         raise unknown("chapter", name, chapters())
     return chapters()[name]
-
-
-def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool) -> tuple[Path, Path | None]:
-    """Compute a chapter into the folder `out`. Returns the executed notebook and any results folder."""
-    notebook = find_chapter(name)
-    if record and notebook.is_live():
-        raise InputError(f"{name} is computed whenever the book is built, so it has nothing to --record.")
-    parameters = notebook.resolve_computing(given)
-    if record and not parameters.as_recorded():
-        raise InputError(
-            "--record stores what the book prints, so it takes the book profile unchanged. Edit the profile "
-            "in the notebook, or leave --record out: the results are saved beside the notebook anyway."
-        )
-    if record and not paths.in_checkout():
-        raise InputError(
-            "--record updates data/results/ in a checkout. Clone the repository and run it there."
-        )
-    output = out / f"{name}-{parameters.profile}.ipynb"
-    check_writable(output)
-    if notebook.is_live():
-        notebook.execute(parameters, output, show_steps=True)
-        return output, None
-    results = Path(parameters.results_dir or output.with_suffix(""))
-    check_replaceable(results)
-    check_writable(results.parent / output.name)
-    notebook.execute(replace(parameters, results_dir=str(results)), output, show_steps=True)
-    if record:
-        _record(results, name)
-    return output, results
-
-
-def _record(results: Path, name: str) -> None:
-    recording = read_intact(results)
-    scores = recording.tables["scores"]
-    broken = [*failed_rows(recording.tables), *scores.loc[scores["status"] == "unavailable", "detail"]]
-    if broken:
-        raise XaibookError(
-            f"Nothing was recorded, because {len(broken)} rows failed or lack weights. The first says: "
-            f"{broken[0]} Fix it and rerun; the other rows are in the cache."
-        )
-    recording.manifest["command"] += " --record"
-    recording.write(paths.results_dir() / name)
 
 
 def run_for_site(profile: str, work: Path, environment: dict[str, str], name: str) -> None:

@@ -54,8 +54,13 @@ class Plot(Shown):
         if not file.parent.is_dir():
             raise InputError(f"Cannot save {file.name}, because there is no folder {file.parent}.")
         check_writable(file)
-        with replacing(file) as draft, rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
-            self.figure.savefig(draft, format=file.suffix[1:], dpi=300)
+        with replacing(file) as draft:
+            write_figure(self.figure, draft, file.suffix[1:])
+
+
+def write_figure(figure: Figure, file: Path, kind: str) -> None:
+    with rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+        figure.savefig(file, format=kind, dpi=300)
 
 
 class Panel(NamedTuple):

@@ -9,7 +9,7 @@ from xaibook.report.claims import COLUMNS, NUMBERS
 from xaibook.report.display import TEMPLATES
 from xaibook.report.outcomes import NOT_CARRIED, OUTCOMES, in_words
 from xaibook.report.statistics import Estimate, as_published
-from xaibook.report.tables import Table, TableCell
+from xaibook.report.tables import Table, TableCell, table
 
 _NONE = "This run gives no verdicts: the quick profile has too few images for any."
 _GROUPS = ["Headline claims", "The paper's other claims", "Our own tests, which are in no paper's tally"]
@@ -96,6 +96,26 @@ def _as_table(body: str, groups: dict[str, list[LedgerRow]], caption: str) -> Ta
         for row in rows
     ]
     return _Claims(body, caption, header, cells) if cells else _Claims(f"<p>{_NONE}</p>", _NONE, header, [])
+
+
+def beside_recorded(ledger: pd.DataFrame, recorded: pd.DataFrame) -> Table:
+    """Tabulate each claim's number and outcome in a reader's run beside the recorded ones."""
+    if ledger.empty:
+        return ledger_table(ledger)
+    runs = [{row.id: row for row in complete(rows).itertuples()} for rows in (ledger, recorded)]
+
+    def cell(row: LedgerRow) -> TableCell | None:
+        return row and TableCell(_measured(row), row.reading, below=row.words)
+
+    rows = [
+        [name, row.claim, row.published_text, *(cell(run.get(name)) for run in runs)]
+        for name, row in (runs[1] | runs[0]).items()
+    ]
+    shared = [name for name in runs[0] if name in runs[1]]
+    other = [name for name in shared if runs[0][name].outcome != runs[1][name].outcome]
+    caption = f"The outcome is the recorded one for {len(shared) - len(other)} of {len(shared)} claims."
+    caption += f" It differs for {', '.join(other)}." if other else ""
+    return table(rows, ["Id", "Claim", "Published", "This run", "Recorded"], caption)
 
 
 def ledger_text(ledger: pd.DataFrame) -> str:

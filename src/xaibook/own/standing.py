@@ -1,0 +1,80 @@
+"""Where a new method stands among the baselines: its rank, and its lead over the best of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pandas as pd
+
+from xaibook.explainers.catalog import CONTROLS
+from xaibook.own.findings import MAX_SIMILARITY
+from xaibook.own.leads import MIN_IMAGES, MetricScores, position
+from xaibook.report.leaderboard import MEASURES, Measure
+from xaibook.report.scores import Scores
+from xaibook.report.statistics import Estimate
+
+_VERDICTS = {1: "ahead", -1: "behind", 0: "cannot tell"}
+
+
+class Rival(NamedTuple):
+    method: str
+    lead: Estimate  # of the new method, paired by photo; above 0 is better
+
+    @property
+    def verdict(self) -> str:
+        return _VERDICTS[position(self.lead)] if self.lead.n >= MIN_IMAGES else "too few photos"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The new method on one checkpoint and measure."""
+
+    checkpoint: str
+    measure: Measure
+    scores: Scores
+    mean: Estimate
+    rank: int  # among the methods, controls aside
+    ranked: int
+    baseline: Rival | None
+    control: Rival | None
+
+
+def standings(table: pd.DataFrame, method: str) -> tuple[list[Standing], float]:
+    """Rank `method` in a long table whose models are titles. Also return the level of each lead's interval.
+
+    The data choose the best rival, so Bonferroni's correction counts every rival on every measure.
+    """
+    cells = list(_cells(table, method))
+    comparisons = sum(len(rivals) for *_, rivals in cells)
+    level = 1 - 0.05 / max(1, comparisons)
+    result = []
+    for checkpoint, measure, scores, rivals in cells:
+        gaps = {name: scores.gap((checkpoint, method), (checkpoint, name), level) for name in rivals}
+        leads = [Rival(name, gap if measure.better == "higher" else -gap) for name, gap in gaps.items()]
+        leads.sort(key=lambda rival: rival.lead.mean)
+        baselines = [rival for rival in leads if rival.method not in CONTROLS]
+        control = next((rival for rival in leads if rival.method in CONTROLS), None)
+        rank = 1 + sum(rival.lead.mean < -1e-12 for rival in baselines)
+        mean = scores.mean(checkpoint, method)
+        best = next(iter(baselines), None)
+        result.append(Standing(checkpoint, measure, scores, mean, rank, len(baselines) + 1, best, control))
+    return result, level
+
+
+def _cells(table: pd.DataFrame, method: str) -> Iterator[tuple[str, Measure, Scores, list[str]]]:
+    for checkpoint, rows in table.groupby("model", sort=False):
+        for measure in MEASURES:
+            if "ok" in set(measure.rows(rows[rows["method"] == method])["status"]):
+                # As in an audit, a failed map scores as noise does.
+                scores = MetricScores(checkpoint, measure.title, {}, {"": measure.scores(rows)}).scores
+                scored = [name for name in scores.methods if scores.mean(checkpoint, name).n]
+                yield checkpoint, measure, scores, [name for name in scored if name != method]
+
+
+def at_random_weights(table: pd.DataFrame, method: str) -> Iterator[tuple[str, Estimate, str]]:
+    """Yield each checkpoint, the map's rank correlation with the map at random weights, and its verdict."""
+    scores = Scores(table, "randomisation")
+    words = {-1: "changes", 1: "stays alike", 0: "cannot tell"}
+    for checkpoint in scores.backbones:
+        similarity = scores.mean(checkpoint, method)
+        yield checkpoint, similarity, words[position(similarity, MAX_SIMILARITY)]
