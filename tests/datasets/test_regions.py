@@ -328,3 +328,15 @@ def test_a_yolo_data_sets_root_serves_each_split(tmp_path):
         write(tmp_path / split / "labels/a.txt", f"0 {x} 0.4 0.2 0.4")
     assert boxes(load(tmp_path / "valid/images", boxes=tmp_path)) == BOX
     assert boxes(load(tmp_path / "train/images", boxes=tmp_path)) == [[60, 20, 80, 60]]
+
+
+def test_spaces_around_a_name_are_no_part_of_it(photos, tmp_path):
+    images = [{"id": 1, "file_name": " a.png ", "width": 200, "height": 100}]
+    listed = {"images": images, "annotations": [{"image_id": 1, "category_id": 1, "bbox": [20, 20, 40, 40]}]}
+    assert boxes(load(photos, boxes=write(tmp_path / "coco.json", json.dumps(listed)))) == BOX
+
+
+def test_a_shape_of_an_unknown_type_is_refused_and_not_left_out(photos):
+    write(photos / "a.json", labelme(("Rectangle ", [[20, 20], [60, 60]])))
+    with pytest.raises(xb.XaibookError, match="shape_type is 'Rectangle '"):
+        load(photos, boxes=photos)

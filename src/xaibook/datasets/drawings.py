@@ -197,7 +197,11 @@ def _labelme_shape(shape: Json) -> Shape:
     if kind == "circle":
         centre, rim = points
         return _polygon(centre + abs(rim - centre) * _CIRCLE, label)
-    return _polygon(points, label) if kind in ("polygon", "rotation", "oriented_rectangle") else Shape()
+    if kind in ("polygon", "rotation", "oriented_rectangle"):
+        return _polygon(points, label)
+    if kind not in ("point", "points", "line", "linestrip"):
+        raise ValueError(f"a shape_type is {kind!r}, which LabelMe does not write")
+    return Shape()
 
 
 def _labelme_patch(encoded: str) -> np.ndarray:

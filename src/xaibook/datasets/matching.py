@@ -39,7 +39,7 @@ def storable(name: str) -> str:
 
 def _path_parts(name: str) -> tuple[str, ...]:
     # macOS stores an accent apart from its letter, and Windows ignores case and has its own slash.
-    plain = unicodedata.normalize("NFC", name).casefold().replace("\N{NO-BREAK SPACE}", " ")
+    plain = unicodedata.normalize("NFC", name).casefold().replace("\N{NO-BREAK SPACE}", " ").strip()
     return PurePosixPath(plain.replace("\\", "/")).parts
 
 
