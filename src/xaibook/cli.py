@@ -58,7 +58,8 @@ def build(
     from xaibook.publish.reruns import find_runs
     from xaibook.publish.site import build_site
 
-    front = build_site(profile, out, public=public, only=chapters or (), runs=find_runs(results or ()))
+    only = chapters or []
+    front = build_site(profile, out, public=public, only=only, runs=find_runs(results or (), only))
     print(f"The book is at {front}")
 
 

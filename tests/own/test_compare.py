@@ -22,6 +22,8 @@ from xaibook.errors import DataMissing
 from xaibook.experiments.plan import make_plan
 from xaibook.experiments.runs import LiveRun
 from xaibook.models.model import Model
+from xaibook.own.comparison import ranking_table
+from xaibook.own.standing import standings
 from xaibook.report.leaderboard import MEASURES, leaderboard_html
 from xaibook.store.recording import Recording, read_intact
 
@@ -106,8 +108,8 @@ def test_only_the_new_method_is_computed_and_its_lead_is_a_corrected_paired_inte
         values = measure.rows(result.table).pivot(index="sample", columns="method", values="value")
         values = values.apply(lambda column: column.fillna(values["random"]))  # noqa: B023
         leads = sign * values.rsub(values["corner"], axis=0)
-        best = leads[["saliency", "grad_cam"]].mean().idxmin()
-        interval = stats.ttest_1samp(leads[best], 0).confidence_interval(1 - 0.05 / (8 * 4))
+        tests = [stats.ttest_1samp(leads[rival], 0) for rival in ("saliency", "grad_cam")]
+        interval = np.min([test.confidence_interval(1 - 0.05 / (8 * 4)) for test in tests], 0)
         row = ranking.loc[measure.title]
         assert row[
             [f"Lead over the best baseline {end}" for end in ("low", "high")]
@@ -127,7 +129,7 @@ def test_a_metric_with_no_baselines_is_left_out_and_a_costly_one_keeps_its_photo
 
 @pytest.mark.parametrize("change", ["weights", "pixels", "model", "version"])
 def test_baselines_that_do_not_match_are_computed_with_the_reason(computed, monkeypatch, change):
-    if change == "weights":
+    if change in ("weights", "model"):
         monkeypatch.setattr("xaibook.own.comparing.load_model", lambda *_, **__: model_with(1))
     if change == "pixels":
         use_photos(monkeypatch, SAMPLES | {"1": replace(SAMPLES["1"], image=SAMPLES["1"].image / 2)})
@@ -143,6 +145,26 @@ def test_baselines_that_do_not_match_are_computed_with_the_reason(computed, monk
     }[change]
     assert reason in result.notes[0]
     assert {pair for pair in computed if pair[0] != "corner"} == {(m, s) for m in methods for s in samples}
+
+
+def test_a_checkpoint_is_known_by_its_weights_whatever_its_name(computed):
+    result = xb.compare(corner, models="resnet50", n=3, progress=False)
+    assert {method for method, _ in computed} == {"corner"}
+    assert set(result.table["model"]) == {LOCATED}
+
+
+def test_a_method_is_ahead_only_of_all_its_rivals_and_each_lead_gives_its_own_n():
+    noise = np.tile([-0.2, 0.2], 10)
+    values = {"new": [0.5] * 40, "saliency": [0.46] * 40, "smoothgrad": 0.45 + noise, "random": [0.1] * 40}
+    row = {"dataset": "duts", "model": "A", "metric": "sparseness", "settings": "{}", "status": "ok"}
+    table = pd.DataFrame(
+        row | {"method": method, "sample": str(i), "value": value}
+        for method, column in values.items()
+        for i, value in enumerate(column)
+    )
+    (cell,), level = standings(table, "new")
+    assert (cell.rank, cell.baseline.verdict, cell.control.verdict) == (1, "cannot tell", "ahead")
+    assert "For every estimate" not in str(ranking_table([cell], "new", level, ""))
 
 
 def test_with_no_data_it_says_that_it_shows_only_that_the_method_works(computed, monkeypatch):
@@ -175,7 +197,7 @@ def test_a_baseline_given_as_the_new_method_equals_its_recorded_rows(computed):
 
 def test_the_command_writes_files_in_which_a_name_stays_text_and_replaces_only_its_own(computed, tmp_path):
     (tmp_path / "new_method.py").write_text("def edge(model, images, targets):\n    return images.mean(1)\n")
-    name, out = r"=a_b & <i>$\input{x}%", tmp_path / "out"
+    name, out = r"=a_b & <i>$\input{x}%∇", tmp_path / "out"
     words = ["compare", f"{tmp_path}/new_method.py:edge", "--out", str(out), "--name", name, "--images", "3"]
     assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
     assert BeautifulSoup((out / "comparison.html").read_text(), "html.parser").h1.text.startswith(name)

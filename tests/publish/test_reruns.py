@@ -70,6 +70,9 @@ def test_runs_with_other_parameters_are_all_kept_and_the_released_name_has_the_l
     )
     with pytest.raises(xb.XaibookError, match="2 runs of transfer"):
         find_runs([project / "runs"])
+    assert find_runs([project / "runs"], ["wafer"]) == []
+    invoke("run", "transfer", "-p", "results_dir=runs/transfer-book", "--no-page")
+    assert [measured(folder) for folder in (second, "runs/transfer-book")] == [7, 3]
     (project / f"{first}.ipynb").unlink()
     with pytest.raises(xb.XaibookError, match="keep the two together"):
         find_runs([project / first])

@@ -47,6 +47,13 @@ class Baselines:
     def parameters(self) -> dict[str, Any]:
         return self.index.recording.manifest["parameters"]
 
+    def recorded_name(self, name: str, model: Model) -> str:
+        """Return the name under which a checkpoint's weights were recorded, or else `name`."""
+        weights = self.index.recording.manifest["weights"]
+        if name in weights:
+            return name
+        return {value: known for known, value in weights.items()}.get(model.fingerprint(), name)
+
     def photos(self, n: int | None) -> Photos:
         """Return the first `n` of the recorded photos, or the packaged ones if DUTS is not on hand."""
         try:

@@ -16,7 +16,7 @@ from xaibook.experiments.audit import compute
 from xaibook.experiments.plan import Plan, make_plan
 from xaibook.explainers.catalog import CONTROLS, METHODS
 from xaibook.explainers.method import MethodLike
-from xaibook.models.loading import check_name, load_model
+from xaibook.models.loading import load_model
 from xaibook.models.model import Model
 from xaibook.own import comparison
 from xaibook.own.baselines import Baselines, Photos
@@ -26,11 +26,13 @@ from xaibook.own.outputs import check_replaceable
 from xaibook.own.standing import at_random_weights, standings
 from xaibook.report.leaderboard import CHAPTER, MEASURES, checkpoint_titles
 from xaibook.report.names import method_title
+from xaibook.report.tables import escape_latex
 from xaibook.settings import checked
 from xaibook.store.table import Row, as_table
 
 RANDOMISED = 30  # photos on which the map is made again at random weights
 _TRIED = 8  # photos: a method that gives no map of any of these is broken, and the run stops
+_LAST_LATIN = 0x17F
 _PACKAGED = (
     "DUTS is not on hand, so this ran on the packaged photos. That shows only that the method works, and not "
     "how well. For a real comparison, run `xaibook data get duts`."
@@ -69,12 +71,9 @@ def compare(
         name = f"{method_title(name)} (yours)"
     baselines = Baselines.recorded()
     chosen = [models] if isinstance(models, str) else models or baselines.parameters["removal_backbones"]
-    for model in chosen:
-        if not isinstance(model, str):
-            raise InputError("compare takes checkpoints by name. For a module of your own, use audit_report.")
-        check_name(model)
-    titles = checkpoint_titles(list(chosen))
-    titles = {model: titles[model] for model in chosen}
+    loaded = [(given, _imagenet_model(given, device)) for given in chosen]
+    networks = {baselines.recorded_name(given, model): model for given, model in loaded}
+    titles = {name: title for name, title in checkpoint_titles(list(networks)).items() if name in networks}
     if len({comparison.figure_name(title) for title in titles.values()}) < len(titles):
         raise InputError(f"Two of {listing(titles)} are one checkpoint. Give each once.")
     if out is not None:
@@ -98,13 +97,15 @@ def compare(
         }
         return compute(plan, device, batch_size, **options)
 
+    if any(ord(letter) > _LAST_LATIN for letter in escape_latex(name)):
+        note("pdflatex may lack a letter of the method's name. Use LuaLaTeX with a font for it, or --name.")
     if photos.are_packaged:
         note(_PACKAGED)
     elif n and n > len(photos.dataset):
         note(f"Only {len(photos.dataset):,} of DUTS's photos have a label, so it uses those.")
     rows: list[Row] = []
     for checkpoint, title in titles.items():
-        model = _imagenet_model(checkpoint, device)
+        model = networks[checkpoint]
         why = baselines.why_computed(checkpoint, model, photos)
         carried = "its baselines and controls are carried from the recording"
         note(
@@ -129,6 +130,8 @@ def compare(
 
 
 def _imagenet_model(name: str, device: str) -> Model:
+    if not isinstance(name, str):
+        raise InputError("compare takes checkpoints by name. For a module of your own, use audit_report.")
     model = load_model(name, device=device)
     if model.class_names != "imagenet":
         raise InputError(

@@ -109,7 +109,8 @@ def ranking_table(standings: Sequence[Standing], method: str, level: float, sour
         if rival is None:
             return None
         value = {"method": method_title(rival.method), "verdict": rival.verdict, **rival.lead._asdict()}
-        return TableCell(value, rival.lead.brief(), below=f"{method_title(rival.method)}: {rival.verdict}")
+        below = f"{method_title(rival.method)}, n = {rival.lead.n}: {rival.verdict}"
+        return TableCell(value, rival.lead.brief(), below=below)
 
     rows = [
         [

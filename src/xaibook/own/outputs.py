@@ -81,7 +81,7 @@ def as_literal(cell: str) -> str:
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
     names = table.select_dtypes(exclude="number").columns
-    text = {name: table[name].astype("category").map(as_literal) for name in names}  # each value once
+    text = {name: table[name].fillna("").astype("category").map(as_literal) for name in names}
     # Excel reads UTF-8 only after a byte-order mark, which trips other programs, so plain ASCII gets none.
     is_ascii = all(cell.isascii() for column in text.values() for cell in column.unique())
     encoding = "utf-8" if is_ascii else "utf-8-sig"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from xaibook.explainers.catalog import CONTROLS
@@ -11,7 +12,7 @@ from xaibook.own.findings import MAX_SIMILARITY
 from xaibook.own.leads import MIN_IMAGES, MetricScores, position
 from xaibook.report.leaderboard import MEASURES, Measure
 from xaibook.report.scores import Scores
-from xaibook.report.statistics import Estimate
+from xaibook.report.statistics import Estimate, extreme
 
 _VERDICTS = {1: "ahead", -1: "behind", 0: "cannot tell"}
 
@@ -51,14 +52,20 @@ def standings(table: pd.DataFrame, method: str) -> tuple[list[Standing], float]:
     for checkpoint, measure, scores, rivals in cells:
         gaps = {name: scores.gap((checkpoint, method), (checkpoint, name), level) for name in rivals}
         leads = [Rival(name, gap if measure.better == "higher" else -gap) for name, gap in gaps.items()]
-        leads.sort(key=lambda rival: rival.lead.mean)
         baselines = [rival for rival in leads if rival.method not in CONTROLS]
-        control = next((rival for rival in leads if rival.method in CONTROLS), None)
+        controls = [rival for rival in leads if rival.method in CONTROLS]
         rank = 1 + sum(rival.lead.mean < -1e-12 for rival in baselines)
-        mean = scores.mean(checkpoint, method)
-        best = next(iter(baselines), None)
-        result.append(Standing(checkpoint, measure, scores, mean, rank, len(baselines) + 1, best, control))
+        place = scores.mean(checkpoint, method), rank, len(baselines) + 1
+        result.append(Standing(checkpoint, measure, scores, *place, _best(baselines), _best(controls)))
     return result, level
+
+
+def _best(rivals: list[Rival]) -> Rival | None:
+    """Name the closest rival. The interval is that of the least lead, so it is above 0 only if all are."""
+    if not (rivals := [rival for rival in rivals if rival.lead.n]):
+        return None
+    closest = min(rivals, key=lambda rival: rival.lead.mean)
+    return closest._replace(lead=extreme([rival.lead for rival in rivals], np.min))
 
 
 def _cells(table: pd.DataFrame, method: str) -> Iterator[tuple[str, Measure, Scores, list[str]]]:

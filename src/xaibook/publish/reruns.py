@@ -32,12 +32,12 @@ class Run:
     chapter: str
     notebook: Path
     results: Path | None
+    recorded: list[dict[str, Any]] | None = None  # the book's claims before the run, which --record replaces
 
     def claims(self) -> Table | None:
         """Tabulate each of its claims beside the recorded one. None if the chapter has no claims."""
         ours = recording.read_ledger(self.results) if self.results else []
-        is_recorded = self.chapter in recording.recorded_chapters()
-        theirs = recording.read_ledger(paths.results_dir() / self.chapter) if is_recorded else []
+        theirs = _recorded_claims(self.chapter) if self.recorded is None else self.recorded
         return beside_recorded(as_ledger(ours), as_ledger(theirs)) if ours or theirs else None
 
     def annotated(self) -> NotebookNode:
@@ -51,6 +51,12 @@ class Run:
             notebook.cells += [new_markdown_cell("## This run beside the recorded one")]
             notebook.cells += [_showing(claims._repr_html_())]
         return notebook
+
+
+def _recorded_claims(chapter: str) -> list[dict[str, Any]]:
+    with suppress(XaibookError):  # it is not recorded, or --record is about to replace a damaged recording
+        return recording.read_ledger(paths.results_dir() / chapter)
+    return []
 
 
 def _showing(html: str) -> NotebookNode:
@@ -80,8 +86,8 @@ def _hashed(given: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def find_runs(folders: Sequence[Path]) -> list[Run]:
-    """Find one run for each chapter in `folders`, each a run's results or a folder that holds runs."""
+def find_runs(folders: Sequence[Path], only: Sequence[str] = ()) -> list[Run]:
+    """Find one run for each chapter, or each of `only`, in folders of results or folders of runs."""
     runs: dict[str, dict[str, Run]] = {}
     for folder in folders:
         manifests = [*folder.glob(recording.MANIFEST)] or sorted(folder.glob(f"[!.]*/{recording.MANIFEST}"))
@@ -91,8 +97,9 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
             name = recording.read_intact(results).manifest.get("chapter")
             if name not in chapters():
                 raise InputError(f"{results} holds the results of no chapter of this book.")
-            notebook = results.with_name(f"{results.name}.ipynb")
-            runs.setdefault(name, {})[_digest(notebook)] = Run(name, notebook, results)
+            if name in only or not only:
+                notebook = _notebook_of(results)
+                runs.setdefault(name, {})[_digest(notebook)] = Run(name, notebook, results)
     for name, alike in runs.items():
         if len(alike) > 1:
             listed = ", ".join(str(run.results) for run in alike.values())
@@ -117,27 +124,33 @@ def run_chapter(name: str, given: Mapping[str, Any], out: Path, *, record: bool)
     if results:
         for folder in {results, latest.with_suffix("")}:
             recording.check_replaceable(folder)
-        check_writable(results.parent / output.name)
+        check_writable(beside := _notebook_of(results))
+        if parameters.results_dir and beside.exists() and not results.exists():
+            raise InputError(f"The run's notebook would replace {beside}. Choose another results_dir.")
     # Version 0.1.0 wrote every run to the name that now holds a copy of the latest.
     with suppress(InputError):  # there is none, or it is no notebook
         if not (home := latest.with_stem(f"{latest.stem}-{_digest(latest)}")).exists():
-            _copy(latest, home)
+            _copy(latest, latest.with_suffix(""), home)
     notebook.execute(
         replace(parameters, results_dir=str(results) if results else None), output, show_steps=True
     )
-    _copy(output, latest)
+    for target in {latest.resolve(), *([_notebook_of(results)] if results else [])} - {output.resolve()}:
+        _copy(output, results, target)
+    recorded = _recorded_claims(name)
     if record and results:
         _record(results, name)
-    return Run(name, output, results)
+    return Run(name, output, results, recorded)
 
 
-def _copy(notebook: Path, target: Path) -> None:
-    """Copy an executed notebook, with the results that lie beside it."""
-    if notebook.with_suffix("").is_dir():
+def _notebook_of(results: Path) -> Path:
+    return results.resolve().with_name(f"{results.resolve().name}.ipynb")
+
+
+def _copy(notebook: Path, results: Path | None, target: Path) -> None:
+    """Copy an executed notebook to `target`, and its results beside that."""
+    if results and results.is_dir() and results.resolve() != target.with_suffix("").resolve():
         with replacing(target.with_suffix("")) as draft:
-            shutil.copytree(notebook.with_suffix(""), draft)
-    elif (target.with_suffix("") / recording.MANIFEST).is_file():  # they would pass for this notebook's
-        shutil.rmtree(target.with_suffix(""))
+            shutil.copytree(results, draft)
     with replacing(target) as draft:
         shutil.copyfile(notebook, draft)
 

@@ -33,6 +33,10 @@ _LATEX_ESCAPES = {
         for letter in "αβγδεζηθικλμνξπρστυφχψω"
     },
     **{letter: f"$\\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
+    "Λ": r"$\Lambda$",
+    "∇": r"$\nabla$",
+    "∂": r"$\partial$",
+    "→": r"$\to$",
     "²": "$^2$",
     '"': r"\texttt{\char34}",
     "\xa0": "~",
@@ -87,7 +91,8 @@ class Table(Shown):
 
     def _plain(self) -> tuple[list[list[str]], str]:
         """Return the cells and the caption as text. An n that all the estimates share goes in the caption."""
-        counts = {cell.below for row in self.rows for cell in row if cell.is_estimate}
+        cells = (cell for row in self.rows for cell in row)
+        counts = {cell.below for cell in cells if cell.is_estimate or "n = " in cell.below}
         shared = counts.pop() if len(counts) == 1 else ""
 
         def text(cell: TableCell) -> str:
