@@ -120,7 +120,8 @@ LEFT_TO_VERIFY = {
     "transfer": "method in ['occlusion', 'rise', 'lime'] or metric == 'faithfulness_estimate' "
     "or ((dataset == 'voc' or model != 'resnet50.a1_in1k') and (metric == 'max_sensitivity' "
     "or method in ['integrated_gradients', 'smoothgrad', 'vargrad', 'gradient_shap'])) "
-    "or (dataset == 'voc' and metric == 'faithfulness_correlation')",
+    "or (dataset == 'voc' and metric == 'faithfulness_correlation') "
+    "or (dataset == 'imagenet' and model != 'resnet50.a1_in1k')",
     "bicam": "dataset == 'voc' and method == 'chefer_lrp'",
 }
 

@@ -148,7 +148,7 @@ def test_a_lead_over_images_and_seeds_counts_the_seeds():
     assert (lead.low, lead.high) == pytest.approx(tuple(stats.ttest_1samp(by_seed, 0).confidence_interval()))
 
 
-@pytest.mark.parametrize("name", ["bicam", "transfer"])
+@pytest.mark.parametrize("name", ["bicam", "transfer", "transfer_controls", "compare"])
 def test_the_model_chapters_have_short_cells_and_remove_no_code(name):
     cells = [cell for cell in chapters()[name].read().cells if cell.cell_type == "code"]
     assert not [cell.id for cell in cells if has_tag(cell, "remove-input", "remove-cell")]

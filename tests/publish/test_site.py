@@ -151,8 +151,10 @@ def alts(page):
 def test_the_chapter_shows_figures_maths_and_links(site, page):
     page.goto("transfer.html", wait_until="networkidle")
     assert pictures(page, "Dot plot") >= 6
-    assert pictures(page, "Grad-CAM map") >= 4
-    expect(page.locator("article")).to_contain_text("xaibook data get coco")
+    assert pictures(page, "Grad-CAM map") == 1 + 7  # the worked example, and each checkpoint with no download
+    opening = page.locator("article table").first
+    expect(opening.locator("tr", has_text="ResNet-50")).to_contain_text("paper 0.58")
+    expect(opening.locator("tr", has_text="Swin-B")).to_contain_text("not run")
     colab = page.get_by_role("link", name="Open in Colab").get_attribute("href")
     assert re.fullmatch(r"https://colab\.research\.google\.com/github/.+/blob/colab/transfer\.ipynb", colab)
     with page.expect_download() as download:
@@ -206,6 +208,29 @@ def test_the_audit_of_a_readers_model_is_computed_for_the_page(page):
     for words in ("On these 40 images", "The CAM layer is “body”", "the maps of Smoothed wafer stay alike"):
         expect(page.locator("article")).to_contain_text(words)
     assert page.locator("article img[alt^='Blame map']").count() == 6
+
+
+def test_the_leaderboard_filters_and_sorts(page):
+    def values():
+        cells = page.locator(".xb-board tbody tr:visible td[data-value]:visible")
+        return cells.evaluate_all("all => all.map(cell => +cell.dataset.value)")
+
+    page.goto("leaderboard.html?checkpoint=DeiT-Ti", wait_until="networkidle")
+    rows = page.locator(".xb-board tbody tr:visible")
+    assert all("DeiT-Ti" in text for text in rows.all_inner_texts())
+    expect(rows.filter(has_text="(control)")).to_have_count(4)
+    page.get_by_label("Metric").select_option("Deletion AUC, blur fill")
+    expect(page.locator(".xb-board th:visible")).to_have_count(2)
+    assert len(ascending := values()) == 10 and ascending == sorted(ascending)
+    page.get_by_role("button", name="Deletion AUC, blur fill").click()
+    assert values() == ascending[::-1]
+    expect(rows.last).to_contain_text("not run")
+
+
+def test_the_worked_comparison_says_what_it_shows_with_no_data(page):
+    page.goto("compare.html", wait_until="networkidle")
+    for words in ("shows only that the method works", r"\begin{tabular}", "too few photos"):
+        expect(page.locator("article")).to_contain_text(words)
 
 
 def test_dark_mode_keeps_tables_legible_and_heatmaps_true(page):
