@@ -257,7 +257,7 @@ def grid_plot(scores: Scores, caption: str = "") -> Plot:
     counts = sorted({cell.n for row in cells.values() for cell in row if cell.n}) or [0]
     span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
     key = f"Means of {span} images with 95% intervals. Controls are below the line; a dash has no score."
-    size = (1.7 + 0.74 * len(scores.backbones), 0.9 + 0.34 * len(cells))
+    size = (1.7 + 0.8 * len(scores.backbones), 0.9 + 0.34 * len(cells))
     settings = {"xlabel": f"{scores.entry.title} ({scores.entry.better} is better, and darker)"}
     return plot([Panel(partial(_draw_means, cells, scores), size, alt, settings)], f"{caption} {key}", 720)
 
@@ -283,7 +283,8 @@ def _draw_means(cells: Mapping[str, Sequence[Estimate]], scores: Scores, axes: A
     merit = means if scores.entry.better == "higher" else -means
     known = merit[np.isfinite(merit)] if np.isfinite(merit).any() else np.zeros(1)
     shades = (merit - known.min()) / (np.ptp(known) or 1)
-    _heatmap(shades / 1.1, "Blues", list(map(method_title, cells)), scores.backbones, axes)
+    columns = [name.replace(" (", "\n(") for name in scores.backbones]
+    _heatmap(shades / 1.1, "Blues", list(map(method_title, cells)), columns, axes)
     for (y, x), shade in np.ndenumerate(shades):
         cell = cells[scores.methods[y]][x]
         mean, _, interval = cell.brief().partition(" ") if cell.n else ("–", "", "")
