@@ -35,11 +35,8 @@ jobs:
         env:
           PIP_NO_CACHE_DIR: "1" # torch's wheels would fill the runner's disk twice
         run: make .venv/installed
-      - name: Get the data sets that may be shown
-        run: |
-          for name in wm811k coco; do
-            .venv/bin/xaibook data get "$name" || echo "::warning::No $name, so its gallery shows packaged examples."
-          done
+      - name: Get the data set that may be shown
+        run: .venv/bin/xaibook data get wm811k || echo "::warning::No WM-811K, so its galleries show simulated wafers."
       - name: Build
         run: .venv/bin/xaibook build --public --out site
       - uses: actions/upload-pages-artifact@v5

@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -81,7 +80,7 @@ def test_a_public_build_shows_its_notebooks_only_the_data_that_may_be_published(
     for public in (True, False):
         with pytest.raises(xb.XaibookError, match="enough"):
             site.build_site("book", tmp_path / "site", public=public)
-    assert (seen[0], len(seen[1])) == (["coco", "wm811k"], 6)
+    assert (seen[0], len(seen[1])) == (["wm811k"], 6)
 
 
 def test_only_hidden_code_is_folded_into_the_hidden_cell_after_it():
@@ -99,27 +98,6 @@ def test_a_readers_files_beside_the_notebooks_do_not_reach_the_site(tmp_path, mo
     monkeypatch.setattr(paths, "project_dir", lambda: tmp_path / "project")
     site._copy_sources(tmp_path / "work")
     assert list((tmp_path / "work/notebooks").iterdir()) == []
-
-
-def test_only_coco_photos_under_by_or_by_sa_with_a_known_source_have_a_credit():
-    root, kinds = paths.data_dir() / "coco", ["by", "by-sa", "by-nc", "by-nd", "by-nc-sa", "by"]
-    for folder in ("val2017", "annotations"):
-        (root / folder).mkdir(parents=True)
-    Image.new("RGB", (8, 8)).save(root / "val2017/0.jpg")
-    licences = [
-        {"id": n, "url": f"http://creativecommons.org/licenses/{k}/2.0/"} for n, k in enumerate(kinds)
-    ]
-    photos = [{"id": n, "file_name": f"{n}.jpg", "license": n} for n in range(6)]
-    for photo in photos[:5]:
-        photo["flickr_url"] = f"http://farm9.staticflickr.com/8035/77{photo['id']}_<b>_z.jpg"
-    index = {"licenses": licences, "images": photos, "annotations": [], "categories": []}
-    (root / "annotations/instances_val2017.json").write_text(json.dumps(index))
-    credits = xb.load_dataset("coco").credits
-    assert list(credits) == ["0", "1"]
-    assert credits["1"] == (
-        "[Flickr photo 771](https://www.flickr.com/photo.gne?id=771) "
-        "([CC BY-SA 2.0](https://creativecommons.org/licenses/by-sa/2.0/))"
-    )
 
 
 def test_every_published_claim_has_a_verdict_and_a_section():

@@ -179,7 +179,7 @@ def _edges(inclusive: list[float]) -> list[float]:
 
 def read_coco_index(path: Path) -> Json:
     """Read a COCO file, and put each of its "annotations" among the "objects" of its entry in "images"."""
-    # globox's reader drops the outlines, the crowds' runs and the licences.
+    # globox's reader drops the outlines and the crowds' runs.
     text = read_text(path, "json")
     try:
         index = json.loads(text)

@@ -1,7 +1,6 @@
 """COCO val2017 and Pascal VOC 2012, with a mask and boxes for each category in a photo."""
 
 import csv
-import re
 from functools import cache
 from pathlib import Path
 
@@ -53,13 +52,7 @@ def load_coco(root: Path, *, size: int = 224) -> Dataset:
         names = {entry["id"]: entry["name"] for entry in index["categories"]}
         for instance in index["annotations"]:
             instance["category"] = names[instance["category_id"]]
-        licences = {entry.get("id"): str(entry.get("url")) for entry in index.get("licenses") or ()}
         entries = {Path(entry["file_name"]).stem: entry for entry in index["images"]}
-        credits = {
-            name: credit
-            for name, entry in entries.items()
-            if (credit := _credit(str(entry.get("flickr_url")), licences.get(entry.get("license"), "")))
-        }
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = describe(error.__cause__ or error)
         raise InputError(f"{path} is not a COCO instances file ({cause}). Download it again.") from error
@@ -75,20 +68,7 @@ def load_coco(root: Path, *, size: int = 224) -> Dataset:
         image = image_tensor(open_image(root / "val2017" / entry["file_name"]), size)
         return with_categories(Sample(name, image), categories)
 
-    return Dataset("coco", shuffled(entries), read, credits=credits)
-
-
-def _credit(flickr_url: str, licence_url: str) -> str | None:
-    """Link a CC BY or BY-SA photo's source and licence. COCO names no author, but Flickr's page does."""
-    licence = re.search(r"creativecommons\.org/licenses/(by|by-sa)/(\d\.\d)/?$", licence_url)
-    flickr = re.search(r"flickr\.com/(?:\d+/)?(\d+)_", flickr_url)
-    if not (licence and flickr):
-        return None
-    kind, version = licence.groups()
-    return (
-        f"[Flickr photo {flickr[1]}](https://www.flickr.com/photo.gne?id={flickr[1]}) "
-        f"([CC {kind.upper()} {version}](https://creativecommons.org/licenses/{kind}/{version}/))"
-    )
+    return Dataset("coco", shuffled(entries), read)
 
 
 def load_voc(root: Path, *, size: int = 224) -> Dataset:

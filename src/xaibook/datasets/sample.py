@@ -132,7 +132,6 @@ class Dataset(Sequence[Sample]):
     generated: bool = False  # one rule makes every sample from its id
     classes: tuple[str, ...] = ()  # the labels' names, in a data set with concepts
     vocabulary: Vocabulary | None = None
-    credits: Mapping[str, str] = field(default_factory=dict)  # Markdown, for the images free to show
     # Of a user's folder: the labels' names, why each other file was skipped, and what to tell the user.
     class_titles: Mapping[int, str] = field(default_factory=dict)
     skipped: Mapping[str, str] = field(default_factory=dict)

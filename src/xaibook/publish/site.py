@@ -29,8 +29,7 @@ from xaibook.store.recording import read_intact
 
 # Lists the files of the last build, so that the next one removes those and no others.
 INVENTORY = ".xaibook-files"
-# Their terms let a site show them. Of COCO, a gallery takes only the images that have a credit.
-PUBLISHABLE = ("wm811k", "coco")
+PUBLISHABLE = ("wm811k",)  # its terms let a site show it
 MOST_WORKERS = 4  # each holds a few gigabytes
 
 
