@@ -77,6 +77,7 @@ class Comparison:
             r"\usepackage[margin=2cm]{geometry}",
             r"\usepackage{booktabs,graphicx}",
             r"\begin{document}",
+            r"\suppressfloats[t]",
             r"\section*{Evaluation}",
             escape_latex(self.protocol) + "\n",
             *(part.to_latex() for part in [*self._rankings(), self.sanity, *self.means]),
@@ -105,11 +106,12 @@ def file_names(checkpoints: Sequence[str]) -> list[str]:
 
 
 def ranking_table(standings: Sequence[Standing], method: str, level: float, source: str) -> Table:
-    def against(rival: Rival | None) -> TableCell | None:
+    def against(rival: Rival | None, scored: int) -> TableCell | None:
         if rival is None:
             return None
         value = {"method": method_title(rival.method), "verdict": rival.verdict, **rival.lead._asdict()}
-        below = f"{method_title(rival.method)}, n = {rival.lead.n}: {rival.verdict}"
+        count = f", n = {rival.lead.n}" if rival.lead.n != scored else ""
+        below = f"{method_title(rival.method)}{count}: {rival.verdict}"
         return TableCell(value, rival.lead.brief(), below=below)
 
     rows = [
@@ -118,8 +120,8 @@ def ranking_table(standings: Sequence[Standing], method: str, level: float, sour
             cell.measure.title,
             cell.mean,
             TableCell({"": cell.rank, "of": cell.ranked}, f"{cell.rank}\xa0of\xa0{cell.ranked}"),
-            against(cell.baseline),
-            against(cell.control),
+            against(cell.baseline, cell.mean.n),
+            against(cell.control, cell.mean.n),
         ]
         for cell in standings
     ]
@@ -147,9 +149,19 @@ def mean_tables(standings: Sequence[Standing], source: str) -> Iterator[Table]:
         means = {
             name: [cell.scores.mean(checkpoint, name) for cell in cells] for name in cells[0].scores.methods
         }
-        rows = [[marked_title(name), *row] for name, row in means.items() if any(mean.n for mean in row)]
+        usual = Estimate(n=max(mean.n for row in means.values() for mean in row)).counts()
+        rows = [
+            [marked_title(name), *(_unless_usual(mean, usual) for mean in row)]
+            for name, row in means.items()
+            if any(mean.n for mean in row)
+        ]
         header = [f"{cell.measure.title} ({cell.measure.better} is better)" for cell in cells]
-        yield table(rows, ["Method", *header], f"{checkpoint}: means with 95% confidence intervals. {source}")
+        caption = f"{checkpoint}: means with 95% confidence intervals; {usual} unless stated. {source}"
+        yield table(rows, ["Method", *header], caption)
+
+
+def _unless_usual(mean: Estimate, usual: str) -> Estimate | TableCell:
+    return TableCell(mean, mean.brief()) if mean.counts() == usual else mean
 
 
 def mean_figure(standings: Sequence[Standing], source: str) -> Plot:
