@@ -175,7 +175,7 @@ def test_a_changed_default_needs_a_new_version():
         ("vargrad", 1): {"samples": 20, "noise": 1.0},
         ("gradient_shap", 1): {"samples": 20, "baseline": "mean"},
         ("grad_cam", 1): {"layer": None, "layout": None, "pool": None},
-        ("grad_cam_pp", 1): {"layer": None, "layout": None},
+        ("grad_cam_pp", 1): {"layer": None, "layout": None, "clamp": 0.0},
         ("occlusion", 1): {"window": 15, "stride": 8, "fill": "mean"},
         ("rise", 1): {
             "masks": 500,

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -36,7 +37,7 @@ def test_the_workflow_passes_actionlint():
 
 def test_the_workflow_gets_what_may_be_shown_and_fills_the_branch_that_the_links_open():
     text = WORKFLOW.read_text()
-    assert f"for name in {' '.join(site.PUBLISHABLE)};" in text
+    assert re.findall(r"xaibook data get (\w+)", text) == list(site.PUBLISHABLE)
     assert "xaibook build --public" in text
     assert f"git push --force origin {BRANCH}\n" in text
     assert colab_address("wafer", REPOSITORY).endswith(f"/github/some/where/blob/{BRANCH}/wafer.ipynb")

@@ -65,7 +65,11 @@ def test_the_book_profile_declares_every_data_set_and_network_that_was_recorded(
     manifest = json.loads((paths.results_dir() / name / "manifest.json").read_text())
     wanted = declared(name)
     data = {entry if isinstance(entry, str) else entry[0] for entry in wanted.data}
-    assert {title.split()[0] for title in manifest["data"]} <= data | {"planted", "simulated_wafers"}
+    assert {title.split()[0] for title in manifest["data"]} <= data | {
+        "photos",
+        "planted",
+        "simulated_wafers",
+    }
     pretrained = {model for model in manifest["weights"] if "(seed" not in model}
     assert pretrained <= {*wanted.weights, *wanted.optional_weights, *wanted.example_weights}
 
