@@ -33,11 +33,11 @@ document.addEventListener("DOMContentLoaded", () => {
     });
   }
   for (const select of [checkpoint, metric]) {
-    select.value = new URLSearchParams(location.search).get(select.name) ?? "";
+    select.value = new URLSearchParams(location.search).get(select.name) ?? select.value;
     select.selectedIndex = Math.max(select.selectedIndex, 0);
   }
   form.addEventListener("change", () => {
-    history.replaceState(null, "", `?${new URLSearchParams([...new FormData(form)].filter(([, value]) => value))}`);
+    history.replaceState(null, "", `?${new URLSearchParams(new FormData(form))}`);
     filter();
   });
   form.hidden = false;

@@ -176,6 +176,7 @@ def test_with_no_data_it_says_that_it_shows_only_that_the_method_works(computed,
     assert "only that the method works" in result.notes[0] and "only that the method works" in result.protocol
     assert set(result.table["dataset"]) == {"scenes"} <= DATASETS.keys()
     assert set(result.ranking.to_frame()["Over the best control verdict"]) == {"too few photos"}
+    assert result.ranking.to_frame()["Over the best control low"].isna().all()
 
 
 def test_a_failure_scores_as_noise_and_a_method_that_never_works_is_an_error(computed):

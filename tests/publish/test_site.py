@@ -205,7 +205,7 @@ def test_the_fact_chapters_draw_with_no_data_and_name_the_converted_network(page
 
 def test_the_audit_of_a_readers_model_is_computed_for_the_page(page):
     page.goto("own_model.html", wait_until="networkidle")
-    for words in ("On these 40 images", "The CAM layer is “body”", "the maps of Smoothed wafer stay alike"):
+    for words in ("these 40 images", "The CAM layer is “body”", "Smoothed wafer does not qualify"):
         expect(page.locator("article")).to_contain_text(words)
     assert page.locator("article img[alt^='Blame map']").count() == 6
 
@@ -215,8 +215,10 @@ def test_the_leaderboard_filters_and_sorts(page):
         cells = page.locator(".xb-board tbody tr:visible td[data-value]:visible")
         return cells.evaluate_all("all => all.map(cell => +cell.dataset.value)")
 
-    page.goto("leaderboard.html?checkpoint=DeiT-Ti", wait_until="networkidle")
+    page.goto("leaderboard.html?checkpoint=Swin-T", wait_until="networkidle")
     rows = page.locator(".xb-board tbody tr:visible")
+    expect(rows.first).to_contain_text("Swin-T")
+    page.goto("leaderboard.html", wait_until="networkidle")
     assert all("DeiT-Ti" in text for text in rows.all_inner_texts())
     expect(rows.filter(has_text="(control)")).to_have_count(4)
     page.get_by_label("Metric").select_option("Deletion AUC, blur fill")

@@ -93,7 +93,8 @@ class LiveRun:
     def manifest(self) -> dict[str, Any]:
         rows = self.rows.values()
         facts = [outcome.facts for outcome in self.outcomes.values()]
-        seeds = {row["seed"] for row in rows} | {outcome.study.seed for outcome in self.outcomes.values()}
+        studies = [outcome.study for key, outcome in self.outcomes.items() if kind_of(key) != "training"]
+        seeds = {row["seed"] for row in rows} | {study.seed for study in studies}  # a training names its own
         machines = {machine for run in (*rows, *facts) for machine in run["hardware"].split("; ") if machine}
         carried = Counter(row["source"] for row in rows)
         contents: dict[str, list[str]] = {}

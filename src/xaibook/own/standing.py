@@ -65,7 +65,8 @@ def _best(rivals: list[Rival]) -> Rival | None:
     if not (rivals := [rival for rival in rivals if rival.lead.n]):
         return None
     closest = min(rivals, key=lambda rival: rival.lead.mean)
-    return closest._replace(lead=extreme([rival.lead for rival in rivals], np.min))
+    lead = extreme([rival.lead for rival in rivals], np.min)
+    return closest._replace(lead=lead if lead.n >= MIN_IMAGES else lead._replace(low=np.nan, high=np.nan))
 
 
 def _cells(table: pd.DataFrame, method: str) -> Iterator[tuple[str, Measure, Scores, list[str]]]:

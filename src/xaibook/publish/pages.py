@@ -56,8 +56,9 @@ def as_page(notebook: NotebookNode, name: str, repository: dict[str, str]) -> No
 
 
 def summary_figure(notebook: NotebookNode) -> str:
-    """Return the HTML of the figure with which an executed chapter opens."""
-    outputs = [output for cell in notebook.cells if has_tag(cell, "summary") for output in cell.outputs]
+    """Return the HTML of a chapter's figure for the front page: that tagged `cover`, or else its first."""
+    tag = "cover" if any(has_tag(cell, "cover") for cell in notebook.cells) else "summary"
+    outputs = [output for cell in notebook.cells if has_tag(cell, tag) for output in cell.outputs]
     return "".join(output.get("data", {}).get("text/html", "") for output in outputs)
 
 

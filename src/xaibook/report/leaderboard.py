@@ -75,4 +75,5 @@ def leaderboard_html(recording: Recording) -> str:
         for method in columns[0].methods
         if (means := [scores.mean(checkpoint, method) for scores in columns])[0].n
     ]
-    return render("leaderboard.html", checkpoints=columns[0].backbones, measures=MEASURES, rows=rows)
+    options = {"checkpoints": columns[0].backbones, "complete": columns[-1].backbones[0]}
+    return render("leaderboard.html", **options, measures=MEASURES, rows=rows)
