@@ -100,7 +100,7 @@ def run(
         folder = done.notebook.with_name(f"{done.notebook.stem}-page")
         try:
             print(f"Page:     {build_site(profile, folder, only=[chapter], runs=[done])}")
-        except XaibookError as error:  # the run itself has succeeded
+        except (XaibookError, OSError) as error:  # the run itself has succeeded
             warnings.warn(f"No page was written. {error}", stacklevel=1)
     if table := done.claims():
         print(f"\n{table}")

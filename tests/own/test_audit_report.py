@@ -97,7 +97,7 @@ def test_the_command_finds_what_is_known_and_lists_what_it_skipped(tmp_path):
     assert table.query("status == 'failed'")["sample"].tolist() == ["cut.png"]
     assert table.query("method == 'saliency' and metric == 'ebpg'")["value"].tolist() == [1] * 12
     page = Page(tmp_path / "out/report.html")
-    for words in ("Cannot read cut.png", "Thumbs.db", "Best (lead", "Worst (lead", "weights are randomised"):
+    for words in ("Cannot read cut.png", "Thumbs.db", "Best (lead", "Worst (lead", "Randomised weights"):
         assert words in page.text
     links = [value for name, value in page.attributes if name in ("src", "href")]
     assert len(links) > 30

@@ -189,8 +189,13 @@ def test_methods_no_better_than_a_control_are_seldom_recommended():
         drawn = {name: 0.5 + sign * spread * draws.beta(1, 4, size) / 2 for name in names}
         values[metric, "mean"] = drawn | {"random": np.full(size, 0.5 - sign / 2)}
     findings = Findings(long_table(values), least_effect=0)
-    fooled = [
-        any(findings.is_win(metric.lead_on(name, images, findings.level)) for metric, name in findings.leads)
-        for images in np.split(findings.targets.index.to_numpy(), audits)
-    ]
-    assert 0 < np.mean(fooled) <= 0.05
+
+    def fooled(level):
+        return np.mean(
+            [
+                any(findings.is_win(metric.lead_on(name, images, level)) for metric, name in findings.leads)
+                for images in np.split(findings.targets.index.to_numpy(), audits)
+            ]
+        )
+
+    assert fooled(findings.level) <= 0.05 < fooled(0.95)  # without the correction, it is fooled too often

@@ -108,6 +108,7 @@ def _recorded_seconds(notebook: Notebook) -> float:
 def _measured(chapter: str, profile: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory(prefix="xaibook-") as folder:
         command = [sys.executable, "-m", "xaibook", "run", chapter, "--profile", profile, "--device", "cpu"]
+        command.append("--no-page")
         environment = os.environ | {"XAIBOOK_CACHE": str(Path(folder) / "cache")}
         started = time.perf_counter()
         peak = 0
