@@ -88,7 +88,7 @@ class ModelChecks:
         between, removed = self.movement()
         if between < MIN_MOVEMENT and removed < MIN_MOVEMENT:
             faults.append(
-                f"the model's output hardly moves (a probability changes by {between:.3f} between images, "
-                f"and by {removed:.3f} when the whole image is removed)"
+                f"the model's output hardly moves (a probability's largest change averages {between:.3f} "
+                f"between images, and {removed:.3f} when the whole image is removed)"
             )
         return ", and ".join(faults)

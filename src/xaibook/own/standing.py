@@ -66,6 +66,8 @@ def _best(rivals: list[Rival]) -> Rival | None:
         return None
     closest = min(rivals, key=lambda rival: rival.lead.mean)
     lead = extreme([rival.lead for rival in rivals], np.min)
+    deciding = [rival.lead.n for rival in rivals if rival.lead.low == lead.low]
+    lead = lead._replace(n=min([lead.n, *deciding]))  # another rival, on fewer photos, may set its lower end
     return closest._replace(lead=lead if lead.n >= MIN_IMAGES else lead._replace(low=np.nan, high=np.nan))
 
 
