@@ -20,6 +20,11 @@ _JUDGED = ("faithfulness", "localisation", "own")  # a control would win any oth
 _EXAMPLES = 3
 
 
+def sanity_verdict(similarity: Estimate) -> str:
+    """Say what a map does at random weights, from its rank correlation with the map there."""
+    return {-1: "changes", 1: "stays alike", 0: "cannot tell"}[position(similarity, MAX_SIMILARITY)]
+
+
 class Findings:
     """Judge the methods of a long table, which must hold one model and the `random` control.
 
@@ -83,10 +88,7 @@ class Findings:
         return [m for m in self.judged if self.is_eligible(method) and self.is_win(self.leads[m, method])]
 
     def at_random_weights(self, method: str) -> str:
-        if not self.similarity[method].n:
-            return "not checked"
-        words = {-1: "changes", 1: "stays alike", 0: "cannot tell"}
-        return words[position(self.similarity[method], MAX_SIMILARITY)]
+        return sanity_verdict(self.similarity[method]) if self.similarity[method].n else "not checked"
 
     def settings(self, method: str) -> dict[str, Any]:
         """Return the settings that a method ran at, with its defaults."""

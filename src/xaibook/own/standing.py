@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from xaibook.explainers.catalog import CONTROLS
-from xaibook.own.findings import MAX_SIMILARITY
+from xaibook.own.findings import sanity_verdict
 from xaibook.own.leads import MIN_IMAGES, MetricScores, position
 from xaibook.report.leaderboard import MEASURES, Measure
 from xaibook.report.scores import Scores
@@ -84,7 +84,6 @@ def _cells(table: pd.DataFrame, method: str) -> Iterator[tuple[str, Measure, Sco
 def at_random_weights(table: pd.DataFrame, method: str) -> Iterator[tuple[str, Estimate, str]]:
     """Yield each checkpoint, the map's rank correlation with the map at random weights, and its verdict."""
     scores = Scores(table, "randomisation")
-    words = {-1: "changes", 1: "stays alike", 0: "cannot tell"}
     for checkpoint in scores.backbones:
         similarity = scores.mean(checkpoint, method)
-        yield checkpoint, similarity, words[position(similarity, MAX_SIMILARITY)]
+        yield checkpoint, similarity, sanity_verdict(similarity)
