@@ -50,6 +50,7 @@ class Context:
     worker_device: str = "auto"
     cache: Path = field(default_factory=paths.cache_dir)
     progress: bool = True
+    earlier: Mapping[str, Outcome] = field(default_factory=dict, repr=False)  # recorded, by key
     memory: dict[Hashable, tuple[object, Any]] = field(default_factory=dict, repr=False)  # the whole run's
     parts: PartCache = field(default_factory=PartCache, repr=False)  # each study's own
 
@@ -109,6 +110,16 @@ class Context:
             return None
         return fingerprint(study.cache_key(), sorted(self.fingerprints(study).items()), *further)
 
+    def carried(self, study: Study) -> Outcome | None:
+        """Return a study's recorded outcome, if it is complete and its code, data and inputs are the same."""
+        recorded = self.earlier.get(study.key())
+        if recorded is None or study.has_readers_code() or failed_rows(recorded.tables):
+            return None
+        complete = recorded.weights is not None or not study.trains_a_model()
+        if complete and self.has_data_of(recorded) and all(map(self.carried, study.passed_studies())):
+            return recorded
+        return None
+
     def outcome(self, study: Study | Mapping[str, Any]) -> Outcome:
         """Run a study, or the rest of an interrupted one, unless the cache has it for the very same data.
 
@@ -119,6 +130,8 @@ class Context:
             Its outcome.
         """
         study = as_study(study)
+        if recorded := self.carried(study):
+            return recorded
         name = self.cache_name(study)
         if name and (stored := store.read_cached(self.cache / store.FOLDER / name)):
             return study.outcome_class(*stored, study)

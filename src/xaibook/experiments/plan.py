@@ -1,7 +1,7 @@
 """An audit's arguments as a checked plan. Nothing is loaded here, so a plan can also be replayed."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -21,7 +21,7 @@ from xaibook.metrics.catalog import METRICS
 from xaibook.metrics.metric import Metric, as_metric
 from xaibook.models.loading import ModelLike, check_name, load_model
 from xaibook.models.model import Precision
-from xaibook.store.table import PROVENANCE, Row, encode_settings
+from xaibook.store.table import PROVENANCE, Row, decode_settings, encode_settings
 
 _Options = Mapping[str, Any]
 _Function = Callable[..., Any]
@@ -115,6 +115,21 @@ def make_plan(
         precision,
         files,
     )
+
+
+def sparse_plan(
+    model: _Model, wanted: Iterable[Sequence[str]], data: Data, n: int | None = None, **options: Any
+) -> Plan:
+    """Plan only the `wanted` cells, each a stored row's `method`, `metric` and `settings`."""
+    cells = [_cell_choices(*cell) for cell in wanted]
+    methods, metrics = map(list, zip(*cells, strict=True))
+    plan = make_plan(model, methods, metrics, data, n, **options)
+    kept = [x for x in plan.cells if _cell_choices(x["method"], x["metric"], x["settings"]) in cells]
+    return replace(plan, cells=kept)
+
+
+def _cell_choices(method: str, metric: str, text: str) -> tuple[tuple[str, _Options], ...]:
+    return (method, decode_settings(text, "method")), (metric, decode_settings(text, "metric"))
 
 
 def _is_pair(item: object) -> bool:

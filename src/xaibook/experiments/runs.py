@@ -14,7 +14,7 @@ from xaibook.errors import InputError, XaibookError
 from xaibook.experiments.audit import compute
 from xaibook.experiments.context import BATCH, Context
 from xaibook.experiments.plan import Plan
-from xaibook.experiments.studies import Outcome, Study, Tables
+from xaibook.experiments.studies import Outcome, Study, Tables, recorded_outcomes
 from xaibook.metrics.catalog import CURVED_METRICS
 from xaibook.models.devices import choose_batch_size, choose_device
 from xaibook.seeding import fingerprint
@@ -56,7 +56,19 @@ class LiveRun:
         """Made on first use: an audit on a cluster may name a device that this machine lacks."""
         # The studies' networks and images are small, so by default their batches are larger than an audit's.
         max_batch = self.batch_size or max(BATCH, choose_batch_size(self.device))
-        return Context(choose_device(self.device), max_batch, self.scheduler, self.device, self.cache)
+        earlier = {key: outcome for key, (_, outcome) in self._recorded.items()}
+        device = choose_device(self.device)
+        return Context(device, max_batch, self.scheduler, self.device, self.cache, earlier=earlier)
+
+    @cached_property
+    def _recorded(self) -> dict[str, tuple[str, Outcome]]:
+        """The earlier recordings' studies by key, each with its chapter. One with weights comes first."""
+        studies: dict[str, tuple[str, Outcome]] = {}
+        for index in self.earlier:
+            for key, outcome in recorded_outcomes(index.recording).items():
+                if outcome.weights is not None or key not in studies or studies[key][1].weights is None:
+                    studies[key] = index.name, outcome
+        return studies
 
     def study(self, study: Study, keep: bool) -> Outcome:
         key = study.key()
@@ -97,6 +109,8 @@ class LiveRun:
         seeds = {row["seed"] for row in rows} | {study.seed for study in studies}  # a training names its own
         machines = {machine for run in (*rows, *facts) for machine in run["hardware"].split("; ") if machine}
         carried = Counter(row["source"] for row in rows)
+        taken = Counter(name for key, (name, x) in self._recorded.items() if self.outcomes.get(key) is x)
+        sources = [index for index in self.earlier if carried[index.name] or taken[index.name]]
         contents: dict[str, list[str]] = {}
         for (dataset, _, _), (_, _, content) in sorted(self.samples.items()):
             contents.setdefault(dataset, []).append(content)
@@ -104,7 +118,7 @@ class LiveRun:
         data |= {name: {"fingerprint": value} for run in facts for name, value in run["data"].items()}
         return {
             "commit": self.commit,
-            "extends": [index.origin(carried[index.name]) for index in self.earlier if carried[index.name]],
+            "extends": [index.origin(carried[index.name], taken[index.name]) for index in sources],
             "seeds": sorted(seeds),
             "libraries": libraries(),
             "hardware": "; ".join(sorted(machines)),

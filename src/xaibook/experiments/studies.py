@@ -158,10 +158,18 @@ class Study(ABC):
         """Return its identity in the cache, to which the context adds data, inputs and a reader's code."""
         return self.key()
 
-    def inputs(self) -> list["Study"]:
+    def passed_studies(self) -> list["Study"]:
         """List the studies whose outcomes were passed to it as settings."""
-        studies = [as_study(value) for value in vars(self).values() if _is_key(value)]
-        return [x for x in studies if x.has_readers_code() or self.kind not in _CACHED_WITHOUT_INPUTS]
+        return [as_study(value) for value in vars(self).values() if _is_key(value)]
+
+    def inputs(self) -> list["Study"]:
+        """List those of the passed studies that enter its name in the cache."""
+        is_counted = self.kind not in _CACHED_WITHOUT_INPUTS
+        return [study for study in self.passed_studies() if is_counted or study.has_readers_code()]
+
+    def trains_a_model(self) -> bool:
+        """Say whether its outcome is incomplete without weights."""
+        return type(self).rebuild is not Study.rebuild
 
     def code(self) -> Any:
         """Return the class or function that decides its results."""

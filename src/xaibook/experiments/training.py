@@ -125,6 +125,9 @@ class Training(Study):
             raise unknown("network", self.network, NETWORKS)
         return NETWORKS[self.network]
 
+    def trains_a_model(self) -> bool:
+        return True
+
     def label(self) -> str:
         return f"{self.title} (seed {self.seed})"
 

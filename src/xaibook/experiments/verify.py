@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ from xaibook.errors import DataMissing, InputError, WeightsUnavailable
 from xaibook.experiments.audit import compute
 from xaibook.experiments.checks import TOLERANCE, Checks, compare, suspect_cells
 from xaibook.experiments.context import Recheck
-from xaibook.experiments.plan import make_plan
+from xaibook.experiments.plan import sparse_plan
 from xaibook.experiments.studies import STUDIES, Outcome, recorded_outcomes
 from xaibook.experiments.training import Trained
 from xaibook.explainers.catalog import CONTROLS, METHODS, MethodEntry
@@ -234,18 +233,11 @@ def _recompute(
     rows: pd.DataFrame,
 ) -> pd.DataFrame:
     """Return the recorded rows, with the fresh columns beside them as `value_now` and so on."""
-
-    def named(column: str) -> list[tuple[str, dict[str, Any]]]:
-        distinct = rows[[column, "settings"]].drop_duplicates().itertuples(index=False)
-        return [(name, decode_settings(text, column)) for name, text in distinct]
-
     model, seed, rule = rows[["model", "seed", "rule"]].iloc[0]
     ids = list(rows["sample"].unique())
-    plan = make_plan(source, named("method"), named("metric"), dataset, ids=ids, targets=rule, seed=seed)
     # Only the pairs that were recorded: a costly metric may have been run on some methods alone.
-    recorded = set(rows[["method", "metric", "settings"]].itertuples(index=False, name=None))
-    cells = [cell for cell in plan.cells if (cell["method"], cell["metric"], cell["settings"]) in recorded]
-    computed = compute(replace(plan, cells=cells), device)
+    recorded = rows[["method", "metric", "settings"]].drop_duplicates().to_numpy()
+    computed = compute(sparse_plan(source, recorded, dataset, ids=ids, targets=rule, seed=seed), device)
     if (first := computed[0])["status"] == "unavailable":
         raise WeightsUnavailable(first["detail"])
     if first["weights"] != recording.manifest["weights"].get(model):

@@ -22,7 +22,7 @@ def under_attack(
     case: Case,
     *,
     attack: Attack = "pgd",
-    read: Literal["pnr", "confidence", "fooled", "size"] = "pnr",
+    read: Literal["pnr", "original_pnr", "confidence", "fooled", "size"] = "pnr",
     steps: int | None = None,
     scrambled: bool = False,
 ) -> float:
@@ -34,7 +34,8 @@ def under_attack(
             C&W (Carlini and Wagner, 2017) runs Adam at a learning rate of 0.01, with c = 1, and leaves an
             image that it fails on as it was. "none" reads the clean image.
         read: The `pnr` of the map of the class now predicted; that class's probability (`confidence`); 1 if
-            it is not the target, else 0 (`fooled`); or the root mean square of :math:`255\, \delta` (`size`).
+            it is not the target, else 0 (`fooled`); the root mean square of :math:`255\, \delta` (`size`);
+            or the PNR of the target's map (`original_pnr`).
         steps: The attack's iterations; by default 10, or 50 for C&W.
         scrambled: Give each value of :math:`\delta` a random sign, which makes noise of the same size.
     """
@@ -48,7 +49,9 @@ def under_attack(
         return replace(sample, images=images, candidates=[None])
 
     after = sample.shared(("attacked", attack, steps, scrambled), altered)
-    if read == "pnr":
+    if read == "original_pnr" and after.targets != sample.targets:
+        after = sample.copies(after.images, after.ids)
+    if read in ("pnr", "original_pnr"):
         assert case.method is not None
         return pnr(replace(case, map=case.method(after)[0].double()))
     if read == "size":

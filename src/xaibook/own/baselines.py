@@ -10,12 +10,11 @@ from xaibook import paths
 from xaibook.datasets.catalog import load_dataset
 from xaibook.datasets.sample import Dataset
 from xaibook.errors import DataMissing
-from xaibook.experiments.plan import Plan, Targets, make_plan
+from xaibook.experiments.plan import Plan, Targets, sparse_plan
 from xaibook.models.model import Model
 from xaibook.report.leaderboard import CHAPTER, DATA, MEASURES, Measure, baseline_rows
 from xaibook.store.index import RowIndex
 from xaibook.store.recording import read_intact
-from xaibook.store.table import decode_settings
 
 PACKAGED_BASELINES = ("grad_cam", "random", "centre")  # two photos rank nothing, so these are enough
 
@@ -79,13 +78,8 @@ class Baselines:
     def plans(self, name: str, model: Model, photos: Photos) -> Iterator[Plan]:
         """Yield the audits that give a checkpoint's baselines, one for each number of photos."""
         for n, cells in self.protocol(name, photos).groupby("n"):
-            methods, metrics = (
-                [(step, decode_settings(text, kind)) for step, text in cells[[kind, "settings"]].to_numpy()]
-                for kind in ("method", "metric")
-            )
-            plan = make_plan((name, model), methods, metrics, photos.dataset, n, targets=photos.targets)
-            wanted = {_identity(cell) for cell in cells.to_dict("records")}
-            yield replace(plan, cells=[cell for cell in plan.cells if _identity(cell) in wanted])
+            wanted = cells[["method", "metric", "settings"]].to_numpy()
+            yield sparse_plan((name, model), wanted, photos.dataset, n, targets=photos.targets)
 
     def measures(self, model: str, photos: Photos) -> dict[int, list[Measure]]:
         """Group the measures that a checkpoint's baselines have by their number of photos."""
@@ -113,9 +107,3 @@ class Baselines:
         if not all(self.index.get(row) for rows in blanks for row in rows):
             return "a method or a metric has changed since they were recorded"
         return ""
-
-
-def _identity(cell: Any) -> tuple[str, str, str]:
-    """Name a method and a metric with their settings, whatever the class explained."""
-    settings = [decode_settings(cell["settings"], kind) for kind in ("method", "metric")]
-    return cell["method"], cell["metric"], str(settings)

@@ -181,7 +181,9 @@ class Chapter:
         carried = ""
         if runs := {f"`{_short(run['commit'])}` ({run['hardware']})" for run in lineage(manifest)}:
             count = sum(run["rows"] for run in manifest["extends"])
-            carried = f" Of these rows, {count:,} were carried over from {' and '.join(sorted(runs))}."
+            studies = sum(run.get("studies", 0) for run in manifest["extends"])
+            more = f", with {studies} of the studies and trainings," if studies else ""
+            carried = f" Of these rows, {count:,} were carried over{more} from {' and '.join(sorted(runs))}."
         if self.mode != "replay":
             return f"The rows were computed by `{self.command()}` ({where}).{carried}"
         minutes = round(recording.compute_minutes(manifest))

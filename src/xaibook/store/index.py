@@ -47,10 +47,15 @@ class RowIndex:
             for key, indices in points.groupby(KEY).indices.items()
         }
 
-    def origin(self, rows: int) -> dict[str, Any]:
-        """Describe this run, for the manifest of one that carried `rows` of its rows over."""
+    def origin(self, rows: int, studies: int) -> dict[str, Any]:
+        """Describe this run, for the manifest of one that carried so many `rows` and `studies` over."""
         manifest = self.recording.manifest
-        origin = {"chapter": self.name, "rows": rows, "extends": manifest.get("extends", [])}
+        origin = {
+            "chapter": self.name,
+            "rows": rows,
+            "studies": studies,
+            "extends": manifest.get("extends", []),
+        }
         return origin | {key: manifest[key] for key in ("commit", "hardware", "libraries")}
 
 

@@ -1,1 +1,1 @@
-"""The CNN-versus-transformer benchmark. `families` builds seven architectures at one size."""
+"""The CNN-versus-transformer benchmark: seven families at one size, a ViT's blocks, and a gallery."""
