@@ -24,7 +24,8 @@ from xaibook.own.comparison import Comparison
 from xaibook.own.decision import listing
 from xaibook.own.outputs import check_replaceable
 from xaibook.own.standing import at_random_weights, standings
-from xaibook.report.leaderboard import CHAPTER, MEASURES, checkpoint_titles
+from xaibook.report.leaderboard import CHAPTER, MEASURES
+from xaibook.report.names import checkpoint_title
 from xaibook.report.names import method_title
 from xaibook.report.tables import escape_latex
 from xaibook.settings import checked
@@ -70,10 +71,11 @@ def compare(
     if name in METHODS:
         name = f"{method_title(name)} (yours)"
     baselines = Baselines.recorded()
-    chosen = [models] if isinstance(models, str) else models or baselines.parameters["removal_backbones"]
+    models = models or baselines.parameters["removal_backbones"][0]
+    chosen = [models] if isinstance(models, str) else models
     loaded = [(given, _imagenet_model(given, device)) for given in chosen]
     networks = {baselines.recorded_name(given, model): model for given, model in loaded}
-    titles = {name: title for name, title in checkpoint_titles(list(networks)).items() if name in networks}
+    titles = {name: checkpoint_title(name) for name in networks}
     if len({comparison.figure_name(title) for title in titles.values()}) < len(titles):
         raise InputError(f"Two of {listing(titles)} are one checkpoint. Give each once.")
     if out is not None:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import pandas as pd
+from IPython.display import Markdown, display
 
 from xaibook import papers, paths
 from xaibook.datasets.catalog import load_dataset
@@ -236,6 +237,19 @@ class Chapter:
         numbers = self._numbers[shown.kind]
         label = f"{shown.kind} {numbers.setdefault(hash(shown.html), len(numbers) + 1)}"
         return shown.numbered(f"{label} (the paper's {paper})" if paper else label)
+
+    def show(self, shown: Shown | str, paper: str = "") -> None:
+        """Display a figure or table with its number, or a text as Markdown.
+
+        Args:
+            shown: One from `xaibook.report`, or the text.
+            paper: As in `numbered`.
+        """
+        display(Markdown(shown) if isinstance(shown, str) else self.numbered(shown, paper))
+
+    def finding(self, sentence: str) -> str:
+        """Return `sentence` and a space in a replay. Other parameters could make it false, and get ""."""
+        return f"{sentence} " if self.mode == "replay" else ""
 
     def departs(self, *, smaller: Mapping[str, str], analogue: Mapping[str, str]) -> None:
         """Say how this run departs from the paper, under the names that the claims' `touched_by` uses.

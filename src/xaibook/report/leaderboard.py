@@ -8,7 +8,7 @@ import pandas as pd
 from xaibook.explainers.catalog import CONTROLS
 from xaibook.metrics.catalog import METRICS
 from xaibook.report.display import render
-from xaibook.report.names import backbone_titles, method_title
+from xaibook.report.names import checkpoint_title, method_title
 from xaibook.report.rows import at_settings
 from xaibook.report.scores import Scores
 from xaibook.store.recording import Recording
@@ -58,16 +58,10 @@ def baseline_rows(recording: Recording) -> pd.DataFrame:
     return rows[~rows["settings"].isin(variants)]
 
 
-def checkpoint_titles(names: list[str]) -> dict[str, str]:
-    """Title checkpoints so that the two of ViT-B/16 each say whose they are."""
-    return backbone_titles(names) | {"google/vit-base-patch16-224": "ViT-B/16 (Google)"}
-
-
 def leaderboard_html(recording: Recording) -> str:
     """Render a row for each checkpoint and method, under the filters that `_static/leaderboard.js` drives."""
     table = baseline_rows(recording)
-    titles = checkpoint_titles(list(table["model"].unique()))
-    table = table.assign(model=table["model"].map(titles))
+    table = table.assign(model=table["model"].map(checkpoint_title))
     columns = [measure.scores(table) for measure in MEASURES]
     rows = [
         (checkpoint, method_title(method), method in CONTROLS, means)

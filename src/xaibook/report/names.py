@@ -113,6 +113,12 @@ def backbone_title(name: str) -> str:
     return name
 
 
+def checkpoint_title(name: str) -> str:
+    """Return `backbone_title(name)`, except that each checkpoint of ViT-B/16 says whose it is."""
+    vits = {_TIMM_VIT: _AUGREG, "google/vit-base-patch16-224": "ViT-B/16 (Google)"}
+    return vits.get(name) or backbone_title(name)
+
+
 def backbone_titles(names: Iterable[str]) -> dict[str, str]:
     """Title models that stand side by side, so that two checkpoints never share a title."""
     titles = {name: backbone_title(name) for name in names}

@@ -58,6 +58,16 @@ def correct(predicted: pd.DataFrame, labelled: pd.DataFrame) -> list[str]:
     ]
 
 
+def hits(classifiers: Iterable["Outcome"]) -> pd.DataFrame:
+    """Return each test image's `label` and `hit` (1 if it is classified correctly), by sample and training.
+
+    `classifiers` come from `Chapter.train`. `estimate(rows["hit"], rows["label"])` is balanced accuracy.
+    """
+    rows = pd.concat(x.tables["predictions"].assign(**{TRAINING: i}) for i, x in enumerate(classifiers))
+    rows["hit"] = (rows["label"] == rows["predicted"]).astype(float)
+    return rows.set_index(["sample", TRAINING]).sort_index()[["hit", "label"]]
+
+
 def by_seed(
     runs: Iterable["Outcome"], measure: str, view: str = "plain", table: str = "images"
 ) -> pd.DataFrame:

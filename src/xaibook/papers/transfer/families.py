@@ -15,6 +15,24 @@ from xaibook.experiments.training import register_network
 from xaibook.models.fitting import init_with_waves
 
 FamilyName = Literal["resnet", "vit", "swin", "pvt", "maxvit", "mobilevit", "efficientvit"]
+TITLES = {
+    "resnet": "ResNet",
+    "vit": "ViT",
+    "swin": "Swin",
+    "pvt": "PVT",
+    "maxvit": "MaxViT",
+    "mobilevit": "MobileViT",
+    "efficientvit": "EfficientViT",
+}
+# The steps between two validations. Some families need many more than others to reach one accuracy.
+STEPS = {"resnet": 20, "vit": 320, "swin": 80, "pvt": 50, "maxvit": 25, "mobilevit": 25, "efficientvit": 30}
+
+
+def recipe(family: str, **changes: Any) -> dict[str, Any]:
+    """Return the training recipe of the equal-size study, as keywords of `Chapter.train`, with `changes`."""
+    optimiser = {"optimiser": "muon", "rate": 0.01, "decay": 0.01, "augment": "none"}
+    length = {"epochs": 20, "steps": STEPS.get(family, 1), "enough": 0.91, "val_per_class": 50}
+    return optimiser | length | changes
 
 
 @register_network
