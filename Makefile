@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: book test test-all lint
+.PHONY: book lab test test-all lint
 
 book: .venv/installed
 	$(BIN)/xaibook build
+
+lab: .venv/installed
+	$(BIN)/xaibook lab
 
 # Most tests are too small to keep two threads busy, so each core takes whole files.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -12,5 +12,5 @@ dependencies:
   - numpy=2.3.5
   - pip:
       - --constraint constraints.txt
-      - --editable .[clip]
+      - --editable .[clip,lab]
       - quantus

@@ -4,9 +4,10 @@ copyright: "2026"
 only_build_toc_files: true
 bibtex_bibfiles: [references.bib]
 
-# Set this to where the repository is published. The Colab links and their install cell are made from it.
+# Where the book is published, as https://github.com/OWNER/NAME. Left empty, it is taken from GitHub Actions or
+# from the git remote. With no address there are no Colab links.
 repository:
-  url: https://github.com/OWNER/heatmaps-on-trial
+  url: ""
   branch: main
 
 execute:
@@ -30,6 +31,8 @@ sphinx:
       - sphinx.ext.napoleon
       - sphinx_exercise
       - sphinx-mathjax-offline
+      - xaibook.publish.terms
+    exercise_style: solution_follow_exercise # a link in a solution's bar would break its toggle
     nb_code_prompt_show: Show the code
     nb_code_prompt_hide: Hide the code
     default_role: literal

@@ -22,12 +22,6 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - name: Check the repository's address
-        run: |
-          if ! grep --quiet --ignore-case "url: $GITHUB_SERVER_URL/$GITHUB_REPOSITORY/\?$" book/_config.yml; then
-            echo "::error::Set repository.url in book/_config.yml to $GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
-            exit 1
-          fi
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
@@ -35,10 +29,8 @@ jobs:
         env:
           PIP_NO_CACHE_DIR: "1" # torch's wheels would fill the runner's disk twice
         run: make .venv/installed
-      - name: Get the data set that may be shown
-        run: .venv/bin/xaibook data get wm811k || echo "::warning::No WM-811K, so its galleries show simulated wafers."
       - name: Build
-        run: .venv/bin/xaibook build --public --out site
+        run: .venv/bin/xaibook build --public --get-data --out site
       - uses: actions/upload-pages-artifact@v5
         with:
           path: site

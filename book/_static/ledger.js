@@ -31,4 +31,6 @@ document.addEventListener("DOMContentLoaded", () => {
   });
   form.hidden = false;
   filter();
+  // The browser scrolled to the anchor before the rows were hidden, and the filters belong at the top.
+  if (location.hash === "#the-claims") addEventListener("load", () => form.scrollIntoView({ behavior: "instant" }));
 });

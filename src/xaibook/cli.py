@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import random
 import sys
 import warnings
@@ -53,13 +54,17 @@ def build(
     results: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="Show your own runs from here. May be repeated.")
     ] = None,
+    get_data: Annotated[
+        bool, typer.Option("--get-data", help="First download the free data sets that the galleries show.")
+    ] = False,
 ) -> None:
     """Run the notebooks and build the site. The book profile replays the recorded rows."""
     from xaibook.publish.reruns import find_runs
     from xaibook.publish.site import build_site
 
     only = chapters or []
-    front = build_site(profile, out, public=public, only=only, runs=find_runs(results or (), only))
+    runs = find_runs(results or (), only)
+    front = build_site(profile, out, public=public, only=only, runs=runs, get_data=get_data)
     print(f"The book is at {front}")
 
 
@@ -104,6 +109,40 @@ def run(
             warnings.warn(f"No page was written. {error}", stacklevel=1)
     if table := done.claims():
         print(f"\n{table}")
+
+
+@app.command()
+def lab(
+    out: Annotated[Path, typer.Option(help="The folder for your copies of the notebooks.")] = Path("lab"),
+    site: Annotated[Path, typer.Option(help="The built book, for the links to its pages.")] = Path("site"),
+    start: Annotated[bool, typer.Option(help="Start JupyterLab on them.")] = True,
+) -> None:
+    """Write a reader's copy of each chapter, and open them in JupyterLab. Your changes are kept."""
+    from xaibook.publish.teaching import write_lab
+
+    if start and find_spec("jupyterlab") is None:
+        raise XaibookError("JupyterLab is not installed. Run `pip install jupyterlab`, or add --no-start.")
+    kept = write_lab(out, site)
+    print(f"The notebooks are in {out}.")
+    if kept:
+        print(f"Kept as they were: {', '.join(kept)}. Delete one to get a fresh copy.")
+    if start:
+        from jupyterlab.labapp import LabApp
+
+        os.chdir(out)
+        LabApp.launch_instance(["--LabApp.default_url=/lab/tree/primer.ipynb"])
+
+
+@app.command()
+def homework(
+    lesson: Annotated[str, typer.Argument(help="Its number, from 1 to 6.")],
+    out: Annotated[Path, typer.Option(help="The folder for the sheet.")] = Path("homework"),
+    solutions: Annotated[bool, typer.Option("--solutions", help="Write the solved sheet.")] = False,
+) -> None:
+    """Write a lesson's homework as a notebook: each exercise with a starter cell, a hint and a check."""
+    from xaibook.publish.teaching import write_homework
+
+    print(f"The sheet is at {write_homework(lesson, out, solutions=solutions)}")
 
 
 @app.command()
@@ -251,21 +290,10 @@ def list_data() -> None:
 @data_app.command("get")
 def get_data(name: str) -> None:
     """Download a data set, or say how to obtain it."""
-    from xaibook.datasets.catalog import count_on_hand, source
-    from xaibook.datasets.download import download
+    from xaibook.datasets.download import obtain
 
     papers.load()
-    wanted = source(name)
-    root = paths.data_dir() / name
-    by_hand = wanted.by_hand.format(root=root)
-    if not count_on_hand(name):
-        if not wanted.archives:
-            raise XaibookError(by_hand)
-        try:
-            download(wanted.archives, root)
-        except XaibookError as error:
-            raise XaibookError(f"{error} {by_hand}".strip()) from error
-    print(f"{name} is on hand: {count_on_hand(name):,} images.")
+    print(f"{name} is on hand: {obtain(name):,} images.")
 
 
 def _join_parameters(words: list[str]) -> list[str]:

@@ -1,9 +1,6 @@
-import re
 import shutil
 import subprocess
-import sys
 from collections import Counter
-from types import ModuleType
 
 import nbformat
 import pandas as pd
@@ -18,7 +15,9 @@ import xaibook as xb
 from xaibook import paths
 from xaibook.publish import digest, readme, site
 from xaibook.publish.notebooks import chapters
-from xaibook.publish.pages import BRANCH, as_page, colab_address, self_installing
+from xaibook.publish.pages import as_page
+from xaibook.publish.repository import COLAB_BRANCH, Repository, find_repository
+from xaibook.publish.terms import term_pattern
 from xaibook.report.published import read_published
 from xaibook.store.recording import paper_of
 
@@ -26,7 +25,7 @@ WORKFLOW = ROOT / ".github/workflows/pages.yml"
 PAPERS = {
     paper_of(path.stem.removesuffix("_claims")) for path in (ROOT / "data/published").glob("*_claims.csv")
 }
-REPOSITORY = {"url": "https://github.com/some/where/", "branch": "trunk"}
+REPOSITORY = Repository("some", "where", "trunk")
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="install actionlint")
@@ -37,35 +36,74 @@ def test_the_workflow_passes_actionlint():
 
 def test_the_workflow_gets_what_may_be_shown_and_fills_the_branch_that_the_links_open():
     text = WORKFLOW.read_text()
-    assert re.findall(r"xaibook data get (\w+)", text) == list(site.PUBLISHABLE)
-    assert "xaibook build --public" in text
-    assert f"git push --force origin {BRANCH}\n" in text
-    assert colab_address("wafer", REPOSITORY).endswith(f"/github/some/where/blob/{BRANCH}/wafer.ipynb")
-
-
-def test_the_address_stands_in_one_file():
-    address = yaml.safe_load((ROOT / "book/_config.yml").read_text())["repository"]["url"]
-    folders = (ROOT / name for name in ("book", "notebooks", "src", ".github"))
-    files = [*ROOT.glob("*.*"), *(path for folder in folders for path in folder.rglob("*"))]
-    holders = [path.name for path in files if path.is_file() and address.encode() in path.read_bytes()]
-    assert holders == ["_config.yml"]
+    assert "xaibook build --public --get-data" in text
+    assert f"git push --force origin {COLAB_BRANCH}\n" in text
+    assert REPOSITORY.colab("wafer").endswith(f"/github/some/where/blob/{COLAB_BRANCH}/wafer.ipynb")
 
 
 @pytest.mark.parametrize(
-    ("in_colab", "installed", "installs"), [(True, False, 1), (True, True, 0), (False, False, 0)]
+    ("stated", "workflow", "remote", "expected"),
+    [
+        ("", "", "", None),
+        ("", "", "/home/me/mirror.git", None),
+        ("", "", "https://gitlab.com/me/book.git", None),
+        ("", "", "https://notgithub.com/me/book.git", None),
+        ("", "", "git@github.com:me/my.book.git", "me/my.book"),
+        ("", "", "ssh://git@github.com/me/book", "me/book"),
+        ("", "", "https://me:secret@github.com/me/book.git", "me/book"),
+        ("", "us/book", "git@github.com:me/book.git", "us/book"),
+        ("https://github.com/set/here/", "us/book", "git@github.com:me/book.git", "set/here"),
+    ],
 )
-def test_a_copy_installs_the_package_only_in_a_colab_that_lacks_it(
-    monkeypatch, in_colab, installed, installs
+def test_the_address_comes_from_the_config_the_workflow_or_the_remote(
+    tmp_path, monkeypatch, stated, workflow, remote, expected
 ):
-    notebook, commands = self_installing(chapters()["primer"].read(), REPOSITORY), []
-    nbformat.validate(notebook)
-    if in_colab:
-        monkeypatch.setitem(sys.modules, "google.colab", ModuleType("colab"))
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: installed)
-    monkeypatch.setattr("subprocess.run", lambda command, check: commands.append(command))
-    exec(next(cell.source for cell in notebook.cells if cell.cell_type == "code"), {})
-    wanted = [sys.executable, "-m", "pip", "install", "--quiet", "git+https://github.com/some/where@trunk"]
-    assert commands == [wanted] * installs
+    (tmp_path / "book").mkdir()
+    (tmp_path / "book/_config.yml").write_text(yaml.safe_dump({"repository": {"url": stated, "branch": "b"}}))
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    if remote:
+        subprocess.run(["git", "-C", tmp_path, "remote", "add", "origin", remote], check=True)
+    monkeypatch.setattr(paths, "project_dir", lambda: tmp_path)
+    monkeypatch.setenv("GITHUB_REPOSITORY", workflow)
+    monkeypatch.delenv("GITHUB_SERVER_URL", raising=False)
+    repository = find_repository()
+    assert (repository and repository.url) == (expected and f"https://github.com/{expected}")
+    page = as_page(new_notebook(cells=[new_markdown_cell("# Title")]), "small", repository)
+    assert ("Open in Colab" in page.cells[0].source) == bool(expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "fetched"),
+    [
+        ({}, []),
+        ({"get_data": True}, ["wm811k", "cub", "imagenette"]),
+        ({"get_data": True, "public": True}, ["wm811k"]),
+        ({"get_data": True, "only": ["primer", "fact"]}, ["imagenette"]),
+    ],
+)
+def test_a_build_fetches_the_galleries_data_only_when_asked(tmp_path, monkeypatch, recwarn, given, fetched):
+    asked = []
+
+    def offline(archives, root):
+        asked.append(root.name)
+        raise xb.XaibookError("No connection.")
+
+    def stop(*_):
+        raise xb.XaibookError("That is enough.")
+
+    monkeypatch.setattr("xaibook.datasets.download.download", offline)
+    monkeypatch.setattr(site, "_run_chapters", stop)
+    with pytest.raises(xb.XaibookError, match="enough"):
+        site.build_site("book", tmp_path / "site", **given)
+    assert asked == fetched
+    assert len([each for each in recwarn if "will do without" in str(each.message)]) == len(fetched)
+
+
+def test_a_term_is_found_as_a_whole_word_and_an_acronym_only_in_capitals():
+    terms = ["CAM", "Grad-CAM", "Concept", "Concept bottleneck", "RISE", "C²"]
+    text = "Grad-CAM++ and AG-CAM rise; Grad-CAM, concept\nbottlenecks, conceptual Concepts, RISE and C²."
+    found = [terms[int(match.lastgroup.removeprefix("term"))] for match in term_pattern(terms).finditer(text)]
+    assert found == ["Grad-CAM", "Concept bottleneck", "Concept", "RISE", "C²"]
 
 
 def test_a_public_build_shows_its_notebooks_only_the_data_that_may_be_published(tmp_path, monkeypatch):

@@ -8,7 +8,25 @@ from pathlib import Path, PureWindowsPath
 
 import pooch
 
+from xaibook import paths
+from xaibook.datasets.catalog import count_on_hand, source
 from xaibook.errors import InputError, XaibookError, describe
+
+
+def obtain(name: str) -> int:
+    """Download a named data set unless it is on hand, and return its count of images."""
+    wanted = source(name)
+    root = paths.data_dir() / name
+    by_hand = wanted.by_hand.format(root=root)
+    if count := count_on_hand(name):
+        return count
+    if not wanted.archives:
+        raise XaibookError(by_hand)
+    try:
+        download(wanted.archives, root)
+    except XaibookError as error:
+        raise XaibookError(f"{error} {by_hand}".strip()) from error
+    return count_on_hand(name)
 
 
 def download(archives: Mapping[str, str], target: Path) -> None:

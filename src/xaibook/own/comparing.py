@@ -25,8 +25,7 @@ from xaibook.own.decision import listing
 from xaibook.own.outputs import check_replaceable
 from xaibook.own.standing import at_random_weights, standings
 from xaibook.report.leaderboard import CHAPTER, MEASURES
-from xaibook.report.names import checkpoint_title
-from xaibook.report.names import method_title
+from xaibook.report.names import checkpoint_title, method_title
 from xaibook.report.tables import escape_latex
 from xaibook.settings import checked
 from xaibook.store.table import Row, as_table

@@ -8,36 +8,16 @@ import re
 from collections.abc import Collection
 
 from nbformat import NotebookNode
-from nbformat.v4 import new_code_cell, new_markdown_cell
+from nbformat.v4 import new_markdown_cell
 
+from xaibook.publish.copies import LINK
 from xaibook.publish.notebooks import has_tag
+from xaibook.publish.repository import Repository
 
-_LINK = re.compile(r"\[([^][]*)\]\(([\w/]+)\.(?:ipynb|md|html)(?:#[^)]*)?\)")
 _HIDDEN = ("hide-input", "hide-cell")
-BRANCH = "colab"  # where the Pages workflow puts the copies: Colab opens notebooks only from GitHub
-_INSTALL_CELL = """\
-# In Colab, install the book's package. Anywhere else this does nothing.
-import subprocess
-import sys
-from importlib.util import find_spec
-
-if "google.colab" in sys.modules and not find_spec("xaibook"):
-    source = {source!r}
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", source], check=True)"""
 
 
-def self_installing(notebook: NotebookNode, repository: dict[str, str]) -> NotebookNode:
-    source = f"git+{repository['url'].rstrip('/')}@{repository['branch']}"
-    notebook.cells.insert(1, new_code_cell(_INSTALL_CELL.format(source=source), id="install"))
-    return notebook
-
-
-def colab_address(name: str, repository: dict[str, str]) -> str:
-    project = repository["url"].removeprefix("https://github.com/").rstrip("/")
-    return f"https://colab.research.google.com/github/{project}/blob/{BRANCH}/{name}.ipynb"
-
-
-def as_page(notebook: NotebookNode, name: str, repository: dict[str, str]) -> NotebookNode:
+def as_page(notebook: NotebookNode, name: str, repository: Repository | None) -> NotebookNode:
     title, *cells = [
         cell for cell in notebook.cells if not has_tag(cell, "injected-parameters", "notebook-only")
     ]
@@ -62,11 +42,11 @@ def summary_figure(notebook: NotebookNode) -> str:
     return "".join(output.get("data", {}).get("text/html", "") for output in outputs)
 
 
-def _links(name: str, repository: dict[str, str]) -> str:
-    colab = colab_address(name, repository)
+def _links(name: str, repository: Repository | None) -> str:
+    colab = f"[Open in Colab]({repository.colab(name)}) · " if repository else ""
     return (
         "```{container} xb-links\n"
-        f"{{download}}`Download the notebook <../notebooks/{name}.ipynb>` · [Open in Colab]({colab}) · "
+        f"{{download}}`Download the notebook <../notebooks/{name}.ipynb>` · {colab}"
         "[How to run it](manual/running.md)\n```"
     )
 
@@ -101,7 +81,7 @@ def without_links(notebook: NotebookNode, pages: Collection[str]) -> NotebookNod
     """Turn each link to another page than `pages` into its text."""
 
     def unlinked(text: str) -> str:
-        return _LINK.sub(lambda link: link[0] if link[2] in pages else link[1], text)
+        return LINK.sub(lambda link: link[0] if link[2] in pages else link[1], text)
 
     for cell in notebook.cells:
         if cell.cell_type == "markdown":

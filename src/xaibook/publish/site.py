@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -19,27 +20,37 @@ import yaml
 from xaibook import paths
 from xaibook.errors import InputError, XaibookError
 from xaibook.files import check_writable
+from xaibook.publish.copies import readers_copy
 from xaibook.publish.digest import gathered_ledger, ledger_html, substitutions
 from xaibook.publish.notebooks import chapters, find_chapter, run_for_site
-from xaibook.publish.pages import as_page, self_installing, summary_figure, without_links
+from xaibook.publish.pages import as_page, summary_figure, without_links
+from xaibook.publish.repository import find_repository
 from xaibook.publish.reruns import Run
 from xaibook.report.leaderboard import CHAPTER, leaderboard_html
 from xaibook.report.speed import speed_html
-from xaibook.store.recording import read_intact
+from xaibook.store.recording import paper_of, read_intact
 
 # Lists the files of the last build, so that the next one removes those and no others.
 INVENTORY = ".xaibook-files"
+# By paper. The other galleries draw photos that ship in packages.
+GALLERY_DATA = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenette"}
 PUBLISHABLE = ("wm811k",)  # its terms let a site show it
 MOST_WORKERS = 4  # each holds a few gigabytes
 
 
 def build_site(
-    profile: str, out: Path, *, public: bool = False, only: Sequence[str] = (), runs: Sequence[Run] = ()
+    profile: str,
+    out: Path,
+    *,
+    public: bool = False,
+    only: Sequence[str] = (),
+    runs: Sequence[Run] = (),
+    get_data: bool = False,
 ) -> Path:
     """Build in a temporary folder, and touch `out` only once that has succeeded. Returns the front page.
 
     With `only`, the site has just those chapters and their references. The chapter of each of `runs` shows
-    that run, and is not run again.
+    that run, and is not run again. `get_data` first downloads the data sets that the galleries draw on.
     """
     if out.is_file() or (any(out.glob("[!.]*")) and not (out / INVENTORY).is_file()):
         raise InputError(f"{out} holds files that are not a built book. Give --out a new or empty folder.")
@@ -51,17 +62,19 @@ def build_site(
     notebooks = {name: find_chapter(name) for name in only} or chapters()
     own = {run.chapter: run for run in runs if run.chapter in notebooks}
     to_run = [name for name in notebooks if name not in own]
+    if get_data:
+        _get_gallery_data(to_run, public=public)
     for notebook in map(notebooks.__getitem__, to_run):
         notebook.needs(notebook.resolve({"profile": profile})).check()
     with tempfile.TemporaryDirectory(prefix="xaibook-") as temporary:
         work = Path(temporary)
         book = _copy_sources(work)
         config = yaml.safe_load((book / "_config.yml").read_bytes())
-        repository = config["repository"]
+        repository = find_repository()
         originals = {name: notebook.read() for name, notebook in notebooks.items()}
         _run_chapters(profile, work, _publishable_data(work) if public else paths.data_dir(), to_run)
         for name, original in originals.items():
-            nbformat.write(self_installing(original, repository), work / "notebooks" / f"{name}.ipynb")
+            nbformat.write(readers_copy(original, repository), work / "notebooks" / f"{name}.ipynb")
             executed = own[name].annotated() if name in own else nbformat.read(book / f"{name}.ipynb", 4)
             (work / f"figure-{name}.html").write_text(summary_figure(executed), "utf-8")
             page = as_page(executed, name, repository)
@@ -81,6 +94,17 @@ def build_site(
         shutil.copytree(work / "notebooks", built / "notebooks")
         _install(built, out)
     return out / "index.html"
+
+
+def _get_gallery_data(names: Sequence[str], *, public: bool) -> None:
+    from xaibook.datasets.download import obtain
+
+    wanted = [data for paper, data in GALLERY_DATA.items() if paper in map(paper_of, names)]
+    for data in (data for data in wanted if data in PUBLISHABLE or not public):
+        try:
+            print(f"{data} is on hand: {obtain(data):,} images.", file=sys.stderr)
+        except XaibookError as error:
+            warnings.warn(f"The galleries will do without {data}. {error}", stacklevel=1)
 
 
 def _write_digests(work: Path) -> dict[str, Any]:
@@ -136,8 +160,8 @@ def _build_html(book: Path, *, strict: bool = True) -> Path:
     command = [*jupyter_book, "build", *["--warningiserror", "--keep-going"] * strict, "--quiet", str(book)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
-        warnings = done.stderr.split("Traceback (most recent call last)")[0].strip() or done.stderr.strip()
-        raise XaibookError(f"Jupyter Book failed, and its warnings count as errors. Fix these:\n{warnings}")
+        said = done.stderr.split("Traceback (most recent call last)")[0].strip() or done.stderr.strip()
+        raise XaibookError(f"Jupyter Book failed, and its warnings count as errors. Fix these:\n{said}")
     return book / "_build" / "html"
 
 

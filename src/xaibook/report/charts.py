@@ -290,7 +290,7 @@ def _draw_means(cells: Mapping[str, Sequence[Estimate]], scores: Scores, axes: A
         mean, _, interval = cell.brief().partition(" ") if cell.n else ("–", "", "")
         write = partial(axes.text, ha="center", va="center", color="white" if shade > 0.68 else "black")
         write(x + 0.5, y + 0.35, mean, size=9.5, weight="bold")
-        write(x + 0.5, y + 0.76, interval, size=6.8)
+        write(x + 0.5, y + 0.76, interval, size=7.5)
     if first_control := next((y for y, name in enumerate(cells) if name in CONTROLS), 0):
         axes.axhline(first_control, color="black", linewidth=1)
     axes.xaxis.tick_top()

@@ -75,7 +75,9 @@ class Panel(NamedTuple):
 def plot(panels: Sequence[Panel], caption: str, widest: int = 440) -> Plot:
     """Draw each panel as its own image, which a page shows at most `widest` pixels wide."""
     images = [(_page_image(_assemble([panel])), panel.alt) for panel in panels]
-    body = render("panels.html", images=images, widest=widest)
+    inches = max((panel.size[0] for panel in panels), default=0)
+    least = min(widest, round(inches * 96)) if widest > 440 else 0
+    body = render("panels.html", images=images, widest=widest, least=least)
     return Plot(body, caption.strip(), partial(_assemble, panels) if panels else None)
 
 
@@ -87,7 +89,8 @@ def drawing(panel: Figure, caption: str, alt: str) -> Plot:
         caption: The text under it.
         alt: What it shows, for readers who cannot see it.
     """
-    return Plot(render("panels.html", images=[(_page_image(panel), alt)], widest=440), caption, lambda: panel)
+    body = render("panels.html", images=[(_page_image(panel), alt)], widest=440, least=0)
+    return Plot(body, caption, lambda: panel)
 
 
 @contextmanager

@@ -44,7 +44,7 @@ _EXAMPLES = 4  # of each class
 
 
 def network(family: str, size: str) -> tuple[str, _Settings]:
-    """Return a family's network for wafers, "narrow" or at the "paper"'s size, as `Chapter.train` takes it."""
+    """Return a family's wafer network, "narrow" or at the "paper"'s size, as `Chapter.train` takes it."""
     if size not in _SHAPES:
         raise unknown("size", size, _SHAPES)
     return _NAMES[family], _SHAPES[size][family] | ({"head_dropout": 0} if size == "narrow" else {})
