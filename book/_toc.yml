@@ -8,7 +8,7 @@ parts:
   - caption: Does Explainability Transfer?
     chapters:
       - file: transfer
-        title: The benchmark, on CNNs and ViTs
+        title: CNNs against ViTs
       - file: transfer_controls
         title: Its controls
   - caption: The wafer audit (WM-811K)

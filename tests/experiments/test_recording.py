@@ -14,10 +14,12 @@ from safetensors.torch import save_file
 
 import xaibook as xb
 from xaibook.datasets.sample import Dataset
-from xaibook.experiments.plan import make_plan
+from xaibook.experiments.plan import make_plan, sparse_plan
 from xaibook.experiments.runs import LiveRun, Replay
+from xaibook.experiments.training import make_training
 from xaibook.experiments.verify import verify
 from xaibook.explainers.catalog import METHODS
+from xaibook.papers.wafer.recipes import network
 from xaibook.store.index import lineage
 from xaibook.store.recording import Recording, read_recording
 
@@ -95,6 +97,31 @@ def test_extending_carries_no_row_that_would_come_out_otherwise(recorded, tmp_pa
 def chapter(tmp_path, monkeypatch, **parameters):
     monkeypatch.setattr("xaibook.paths.results_dir", lambda: tmp_path / "recorded")
     return xb.Chapter("sixth", {"book": {}}, parameters)
+
+
+@pytest.mark.parametrize("change", [None, "weights left out", "version"])
+def test_extending_carries_a_complete_training_and_no_other(tmp_path, monkeypatch, change):
+    data, recipe = ("simulated_wafers", {"per_class": 7}), {"epochs": 1, "steps": 1, "batch": 2}
+    training = make_training("Net", network("ViT", "narrow"), data, 0, recipe)
+    first = LiveRun("cpu", 4)
+    trained = first.study(training, keep=change != "weights left out")
+    tables, files = first.contents()
+    Recording(first.manifest(), tables, [], files).write(tmp_path / "results")
+    if change == "version":
+        training = replace(training, version=training.version + 1)
+    monkeypatch.setenv("XAIBOOK_CACHE", str(tmp_path / "empty"))
+    again = LiveRun("cpu", 4, earlier={"first": read_recording(tmp_path / "results")})
+    assert again.study(training, keep=True).weights == trained.weights
+    assert [each["studies"] for each in again.manifest()["extends"]] == ([] if change else [1])
+    assert (tmp_path / "empty").exists() == bool(change)
+
+
+def test_a_sparse_plan_holds_only_the_wanted_pairs(recorded):
+    request, table, _ = recorded
+    cells = table[["method", "metric", "settings"]].drop_duplicates().to_numpy().tolist()
+    plan = sparse_plan(request["models"], [cells[0], cells[3]], request["data"], 2)
+    assert [[x["method"], x["metric"], x["settings"]] for x in plan.cells] == [cells[0], cells[3]]
+    assert cells[0][0] != cells[3][0] and cells[0][1] != cells[3][1]  # a full plan would have four
 
 
 def test_a_data_set_that_is_passed_in_is_audited_and_replayed(recorded, tmp_path, monkeypatch):

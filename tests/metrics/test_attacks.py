@@ -83,6 +83,14 @@ def test_the_attacked_image_is_explained_for_its_new_class():
         assert reading(model, attack=attack, read="confidence").item() == pytest.approx(top)
 
 
+def test_the_original_pnr_explains_the_class_from_before_the_attack():
+    model = small_vit()
+    model.head.bias.data -= 0.99 * model(IMAGE)[0].detach()
+    heatmap = xb.explain(model, altered(model), "input_x_gradient", model(IMAGE).argmax(1))
+    assert_close(reading(model, attack="pgd", read="original_pnr"), xb.score("pnr", heatmap))
+    assert reading(model, attack="pgd", read="original_pnr") != reading(model, attack="pgd")
+
+
 def test_pgds_start_depends_on_the_seed_and_the_sample_alone():
     model, images = small_cnn(), random_images(3)
     together = reading(model, images, steps=1, read="size")

@@ -148,12 +148,29 @@ def test_a_lead_over_images_and_seeds_counts_the_seeds():
     assert (lead.low, lead.high) == pytest.approx(tuple(stats.ttest_1samp(by_seed, 0).confidence_interval()))
 
 
-@pytest.mark.parametrize("name", ["bicam", "transfer", "transfer_controls", "compare"])
-def test_the_model_chapters_have_short_cells_and_remove_no_code(name):
-    cells = [cell for cell in chapters()[name].read().cells if cell.cell_type == "code"]
+def test_the_chapters_have_short_cells_and_remove_no_code():
+    cells = [cell for book in chapters().values() for cell in book.read().cells if cell.cell_type == "code"]
     assert not [cell.id for cell in cells if has_tag(cell, "remove-input", "remove-cell")]
     lengths = [len(cell.source.splitlines()) for cell in cells if not has_tag(cell, "parameters", "profiles")]
     assert max(lengths) <= 25
+    assert sum(lengths) <= 4500
+
+
+def test_a_finding_is_worded_only_in_a_replay(chapter):
+    assert chapter.finding("A beats B.") == ""
+    chapter.mode = "replay"
+    assert chapter.finding("A beats B.") == "A beats B. "
+
+
+def test_show_numbers_a_figure_and_renders_a_text(chapter, monkeypatch):
+    shown = []
+    monkeypatch.setattr("xaibook.publish.chapter.display", shown.append)
+    chapter.show(report.diagram(["Image", ["Left", "Right\narm"]], "A flow."), "Figure 4")
+    chapter.show("**Bold**")
+    assert shown[0].label == "Figure 1 (the paper's Figure 4)."
+    assert 'alt="Diagram: Image; then Left and Right, arm."' in shown[0].html
+    assert len(shown[0].figure.axes[0].texts) == 3 + 2  # boxes and arrows
+    assert shown[1]._repr_markdown_() == "**Bold**"
 
 
 @pytest.mark.slow

@@ -10,12 +10,14 @@ import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import nbformat
 import pytest
 import yaml
 from bs4 import BeautifulSoup
 from helpers import ROOT, run
 from playwright.sync_api import expect, sync_playwright
 
+from xaibook.publish.copies import readers_copy
 from xaibook.publish.notebooks import chapters
 from xaibook.publish.site import INVENTORY
 from xaibook.report.outcomes import in_words
@@ -126,6 +128,10 @@ def check_phone(page):
     }).map(element => element.outerHTML.slice(0, 80))""")
     assert overflowing == []
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    cut_off = (
+        "all => all.filter(m => m.getBoundingClientRect().right > 350).map(m => m.parentNode.textContent)"
+    )
+    assert page.locator("article mjx-math").evaluate_all(cut_off) == []
 
 
 def check_outputs(page):
@@ -155,14 +161,11 @@ def test_the_chapter_shows_figures_maths_and_links(site, page):
     opening = page.locator("article table").first
     expect(opening.locator("tr", has_text="ResNet-50")).to_contain_text("paper 0.58")
     expect(opening.locator("tr", has_text="Swin-B")).to_contain_text("not run")
-    colab = page.get_by_role("link", name="Open in Colab").get_attribute("href")
-    assert re.fullmatch(r"https://colab\.research\.google\.com/github/.+/blob/colab/transfer\.ipynb", colab)
+    expect(page.get_by_role("link", name="Open in Colab")).to_have_count(0)  # a wheel has no address
     with page.expect_download() as download:
         page.get_by_role("link", name="Download the notebook").click()
     assert download.value.path().read_bytes() == (site / "notebooks/transfer.ipynb").read_bytes()
-    title, install, *rest = json.loads(download.value.path().read_bytes())["cells"]
-    assert "google.colab" in "".join(install["source"])
-    assert [title, *rest] == json.loads((ROOT / "notebooks/transfer.ipynb").read_bytes())["cells"]
+    assert nbformat.read(download.value.path(), 4) == readers_copy(chapters()["transfer"].read(), None)
 
 
 @pytest.mark.parametrize(("name", "plots"), [("wafer", 20), ("wafer_controls", 7)])
@@ -170,6 +173,20 @@ def test_the_wafer_chapters_draw_from_the_recording_and_name_what_is_simulated(p
     page.goto(f"{name}.html", wait_until="networkidle")
     assert pictures(page, "Plot of") >= plots
     expect(page.locator("article")).to_contain_text("For real ones, run “xaibook data get wm811k”.")
+
+
+def test_with_wm811k_on_hand_the_galleries_show_real_wafers(real_data, tmp_path):
+    if not (real_data / "wm811k").is_dir():
+        pytest.skip("XAIBOOK_DATA does not hold wm811k")
+    names = ["wafer", "wafer_controls"]
+    done = run("build", *names, "--public", "--out", tmp_path / "site")
+    assert done.returncode == 0, done.stderr
+    for name in names:
+        article = BeautifulSoup((tmp_path / f"site/{name}.html").read_text(), "html.parser").article
+        galleries = [figure.text for figure in article.select("figure:has(.xb-tile)")]
+        real = [text for text in galleries if "WM-811K, ©" in text and "imulated" not in text]
+        # Only a simulated wafer has a mask to be drawn beside.
+        assert len(real) >= 2 and all("mask" in text for text in galleries if text not in real)
 
 
 def test_the_equal_size_study_opens_with_every_family_and_draws_each_ones_maps(page):
@@ -247,9 +264,49 @@ def test_dark_mode_keeps_tables_legible_and_heatmaps_true(page):
     expect(page.locator(".xb-tile img").first).to_have_css("filter", "none")
 
 
-def test_search_finds_a_word(page):
-    page.goto("search.html?q=saturates")
-    expect(page.locator("#search-results a[href^='transfer.html']").first).to_be_visible()
+@pytest.mark.parametrize("term", ["C2", "Grad-CAM", "EBPG", "ASCENT-ViT"])
+def test_search_finds_a_term_at_its_definition_first(page, term):
+    page.goto(f"search.html?q={term}")
+    page.locator("#search-results li a").first.click()
+    expect(page.locator("dl.glossary dt:target")).to_have_text(f"{term}#")
+
+
+def test_a_page_links_each_term_once_and_where_it_first_stands(page):
+    page.goto("primer.html")
+    links = page.locator("article a.xb-term").evaluate_all("all => all.map(link => link.hash)")
+    assert len(links) == len(set(links)) > 12
+    first = page.locator("article p", has_text="confidence interval").first
+    expect(first.locator("a[href='glossary.html#term-Confidence-interval']")).to_have_count(1)
+
+
+def test_a_solution_opens_by_its_bar_and_leaves_the_others_as_they_are(page):
+    page.goto("primer.html", wait_until="networkidle")
+    solutions = page.locator("div.solution")
+    for index in (0, 1):
+        expect(solutions.nth(index)).to_contain_class("toggle-hidden")
+        solutions.nth(index).locator(".admonition-title").click(position={"x": 80, "y": 15})
+    expect(page.locator("div.solution.toggle-hidden")).to_have_count(0)
+
+
+def test_a_quiz_shows_an_answer_when_asked(page):
+    page.goto("primer.html")
+    answer = page.locator("#check-yourself details").first
+    expect(answer.locator("p")).to_be_hidden()
+    answer.locator("summary").click()
+    expect(answer.locator("p")).to_be_visible()
+
+
+def test_on_a_phone_the_contents_drawer_closes_and_grids_and_opened_rows_stay_legible(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto("transfer.html", wait_until="networkidle")
+    page.locator("button.secondary-toggle:visible").click()
+    page.locator("dialog[open]").get_by_role("link", name="The protocol").click()
+    expect(page.locator("dialog[open]")).to_have_count(0)
+    expect(page.locator("#the-protocol h2")).to_be_in_viewport()
+    scales = page.locator("img[alt^='Grid of']").evaluate_all("all => all.map(i => i.width / i.naturalWidth)")
+    assert min(scales) * 180 > 90  # pixels an inch, at which the smallest print is over 9 pixels high
+    page.goto("ledger.html")
+    expect(page.locator(".xb-detail").first).to_have_css("font-size", "14px")
 
 
 @pytest.fixture(scope="module")
@@ -315,15 +372,26 @@ def test_every_link_and_anchor_of_the_site_leads_somewhere(parsed):
     assert broken == []
 
 
-def test_the_front_page_gives_each_paper_verdicts_and_a_picture(page, stored):
+def test_the_front_pages_first_screen_has_a_control_and_each_papers_verdicts(page, stored):
+    page.set_viewport_size({"width": 1440, "height": 800})
     page.goto("index.html", wait_until="networkidle")
-    quoted = re.findall(r'claim\.(\w+)\["(\w+)"\]', (ROOT / "book/index.md").read_text())
+    quoted = re.findall(r'verdict\.(\w+)\["(\w+)"\]', (ROOT / "book/index.md").read_text())
     assert page.locator(".xb-verdict").all_inner_texts() == [words(stored[each]) for each in quoted]
-    papers = {paper for paper, _ in stored}
-    assert page.locator("article section section:has(figure img):has(.xb-verdict)").count() == len(papers)
+    assert {paper for paper, _ in quoted} == {paper for paper, _ in stored}
+    for shown in (page.locator(".xb-tile", has_text="Control").first, page.locator("table.xb-findings")):
+        expect(shown).to_be_in_viewport(ratio=1)
     page.locator(".xb-evidence").first.click()
     expect(page.locator(":target .xb-deciding")).to_have_text(stored[quoted[0]]["reading"])
     expect(page.locator(":target .xb-deciding")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("width", [360, 1440])
+def test_a_tally_leads_to_the_rows_that_it_filters(page, width):
+    page.set_viewport_size({"width": width, "height": 740})
+    page.goto("index.html")
+    page.locator("a[href^='ledger.html?paper=fact']").click()
+    expect(page.locator("#xb-ledger-filter")).to_be_in_viewport()
+    expect(page.locator("[data-paper=fact] tr[data-outcome]").first).to_be_in_viewport()
 
 
 def test_the_primers_figure_follows_the_reader(page):
@@ -346,7 +414,7 @@ def test_the_primers_figure_follows_the_reader(page):
     figure.locator("select[name=fill]").select_option("Blur")
     assert black_share() < 0.01
     text = page.locator("article").text_content()
-    pairs = re.findall(r"area is ([\d.]+) written out, and ([\d.]+) from the package", text)
+    pairs = re.findall(r"AUC is ([\d.]+) written out, and ([\d.]+) from the package", text)
     assert [float(ours) - float(theirs) for ours, theirs in pairs] == pytest.approx([0, 0], abs=2e-4)
     drawn = re.search(r"shaded area is (\d\.\d+)", figure.locator("output").inner_text())[1]
     assert float(drawn) == pytest.approx(float(pairs[0][1]), abs=1e-3)
@@ -356,4 +424,4 @@ def test_the_primers_figure_follows_the_reader(page):
 def test_the_metrics_trial_draws_every_metric_and_ends_with_its_guide(page):
     page.goto("metrics.html", wait_until="networkidle")
     assert page.locator("#which-metrics-notice-the-damage img").count() == 12
-    assert page.locator("#which-metric-when .xb-table").first.locator("tbody tr").count() == 12
+    assert page.locator("#which-metric-when table").first.locator("tbody tr").count() == 12

@@ -102,7 +102,7 @@ def test_the_lab_keeps_a_readers_changes_and_links_to_a_built_book(tmp_path):
 
 
 def test_there_is_a_sheet_and_a_quiz_for_each_lesson_of_the_teachers_guide():
-    lessons = re.findall(r"^### (\d)\. ", (ROOT / "book/teachers.md").read_text("utf-8"), re.MULTILINE)
+    lessons = re.findall(r"^### Lesson (\d): ", (ROOT / "book/teachers.md").read_text("utf-8"), re.MULTILINE)
     assert lessons == list(teaching.lessons()) == list("123456")
     cells = [cell for notebook in chapters().values() for cell in notebook.read().cells]
     quizzes = {

@@ -10,7 +10,7 @@ import xaibook as xb
 from xaibook import paths, report
 from xaibook.experiments.studies import recorded_outcomes
 from xaibook.experiments.training import make_training
-from xaibook.papers.wafer import networks
+from xaibook.papers.wafer import networks, recipes
 from xaibook.publish.notebooks import chapters
 from xaibook.store.recording import read_recording
 
@@ -24,7 +24,6 @@ def run_training_cells(name, chapter_class, most=None, **parameters):
     namespace |= parameters
     exec(cells[2], namespace)
     namespace["chapter"] = chapter_class(name, namespace["PROFILES"], namespace)
-    namespace |= {"both": ["deletion"], "rise": lambda masks, **settings: ("rise", settings | {"masks": 2})}
     for source in [each for each in cells if "chapter.train(" in each][:most]:
         exec(source, namespace)
     return namespace
@@ -39,9 +38,6 @@ class OneStep(xb.Chapter):
     def train(self, title, network, data, seed, keep=False, **recipe):
         data = data if data[0] == "mvtec" else FEW
         return super().train(title, network, data, seed, **recipe | {"epochs": 1, "steps": 1, "batch": 2})
-
-    def audit(self, models, methods, metrics, n, **options):
-        return super().audit(models, methods, [("deletion", {"steps": 1}), "mask_iou"], n=1, **options)
 
 
 def assert_grid(model, method, settings, side):
@@ -63,31 +59,35 @@ def test_one_step_of_the_paper_profile_at_random_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("xaibook.store.snapshots.Snapshots.save", lambda *_: None)  # gigabytes, at this size
     cells = run_training_cells("wafer", OneStep, profile="paper", seeds=[42], split="per_seed")
     assert cells["primary"]["Swin"].name == "Swin (seed 7)"
-    for family, (method, settings) in cells["NATIVE"].items():
+    for family, (method, settings) in recipes.NATIVE.items():
         classifier = cells["primary"][family]
         assert classifier.facts["parameters"] == report.published("wafer", "parameters")[family, ""]
         assert_grid(classifier.model(), method, settings, 16 if family == "ViT" else 2)
     assert cells["inspectors"]["Swin"].facts["parameters"] == 27_520_892  # the paper's Table S13
-    assert set(cells["boundary_rows"]["status"]) - {"degenerate"} == {"ok"}
+    for family, network in cells["inspectors"].items():
+        held_out = {"data": cells["source"], "ids": list(network.predictions.query("label > 0")["sample"])}
+        rows = xb.audit(network.model(), [recipes.NATIVE[family]], "mask_iou", n=1, **held_out)
+        assert set(rows["status"]) <= {"ok", "degenerate"} and len(rows) == 1
 
 
 def test_the_controls_paper_profile_has_the_published_recipe():
-    models = run_training_cells("wafer_controls", Planned, profile="paper")["models"]["binary"]
+    models = run_training_cells("wafer_controls", Planned, profile="paper")["models"]
     shared = {"balance": "loss", "augment": "rare_doubled", "mixed_precision": True}
-    assert models["ResNet+CBAM"][0].recipe == shared | {
+    assert models["binary", "ResNet+CBAM"][0].recipe == shared | {
         "epochs": 50, "decay": 0, "schedule": "plateau", "patience": 10,
     }  # fmt: skip
-    assert models["ViT"][0].recipe == shared | {
+    assert models["binary", "ViT"][0].recipe == shared | {
         "epochs": 100, "batch": 64, "rate": 3e-4, "schedule": "cosine", "patience": 20, "monitor": "f1_macro",
     }  # fmt: skip
 
 
 @pytest.mark.parametrize("profile", ["quick", "book", "paper"])
 def test_both_chapters_train_the_same_networks(profile):
-    controls = run_training_cells("wafer_controls", Planned, profile=profile)["models"]["binary"]
+    controls = run_training_cells("wafer_controls", Planned, profile=profile)["models"]
     models = run_training_cells("wafer", Planned, most=1, profile=profile)["models"]
-    for family, its in controls.items():
-        assert [vars(each) | {"title": family} for each in its] == list(map(vars, models[family]))
+    for family in ("ViT", "ResNet+CBAM"):
+        renamed = [vars(each) | {"title": family} for each in controls["binary", family]]
+        assert renamed == list(map(vars, models[family]))
 
 
 def recorded_networks():

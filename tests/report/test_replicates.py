@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.metrics import balanced_accuracy_score
 from statsmodels.formula.api import ols
 from statsmodels.stats.anova import anova_lm
 
@@ -122,3 +123,11 @@ def test_pairs_of_models_get_the_interval_of_the_models_themselves():
     own = dict(zip("abcd", [0.1, 0.4, 0.2, 0.7], strict=True))
     found = report.pairwise_estimate({(a, b): (own[a] + own[b]) / 2 for a, b in combinations(own, 2)})
     assert found[1:4] == pytest.approx((*stats.ttest_1samp(list(own.values()), 0).confidence_interval(), 4))
+
+
+def test_the_mean_of_hits_within_labels_is_balanced_accuracy():
+    labels, answers = [0, 0, 0, 1, 1, 2], [[0, 0, 1, 1, 0, 2], [0, 0, 0, 0, 0, 2]]
+    tables = (pd.DataFrame({"sample": list("abcdef"), "label": labels, "predicted": x}) for x in answers)
+    rows = report.hits(SimpleNamespace(tables={"predictions": table}) for table in tables)
+    expected = np.mean([balanced_accuracy_score(labels, x) for x in answers])
+    assert report.estimate(rows["hit"], rows["label"]).mean == pytest.approx(expected)

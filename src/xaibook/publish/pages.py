@@ -15,6 +15,9 @@ from xaibook.publish.notebooks import has_tag
 from xaibook.publish.repository import Repository
 
 _HIDDEN = ("hide-input", "hide-cell")
+_SETUP_PROMPTS = {
+    f"code_prompt_{verb.lower()}": f"{verb} the parameters and imports" for verb in ("Show", "Hide")
+}
 
 
 def as_page(notebook: NotebookNode, name: str, repository: Repository | None) -> NotebookNode:
@@ -57,6 +60,8 @@ def _folded(cells: list[NotebookNode]) -> list[NotebookNode]:
     for cell in cells:
         alike = result and any(has_tag(cell, tag) and has_tag(result[-1], tag) for tag in _HIDDEN)
         if alike and cell.cell_type == result[-1].cell_type == "code" and not result[-1].outputs:
+            if "mystnb" in cell.metadata:
+                cell.metadata["mystnb"] = _SETUP_PROMPTS
             cell.source = f"{result.pop().source}\n\n\n{cell.source}"
         result.append(cell)
     return result

@@ -139,9 +139,11 @@ def _run_chapters(profile: str, work: Path, data: Path, names: Sequence[str]) ->
     environment = {"XAIBOOK_DATA": str(data)}
     if workers > 1:
         environment["OMP_NUM_THREADS"] = str(cores // workers)
+    # The longest go first, so that no core waits for one at the end.
+    ordered = sorted(names, key=lambda name: -find_chapter(name).path.stat().st_size)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         # The first failure cancels the chapters that have not started.
-        list(pool.map(partial(run_for_site, profile, work, environment), names))
+        list(pool.map(partial(run_for_site, profile, work, environment), ordered))
 
 
 def _copy_sources(work: Path) -> Path:

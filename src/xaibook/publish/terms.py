@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
 
 from docutils import nodes
 from sphinx.application import Sphinx
@@ -36,18 +37,32 @@ def _link_terms(app: Sphinx, doctree: nodes.document, page: str) -> None:
         return
     terms = list(targets)
     pattern, linked = term_pattern(terms), set()
+    for paragraph in list(doctree.findall(nodes.paragraph)):
+        _join_lines(paragraph)
     for text in list(_prose(doctree)):
         words, start = text.astext(), 0
         parts: list[nodes.Node] = []
         for match in pattern.finditer(words):
             if (term := terms[int(str(match.lastgroup).removeprefix("term"))]) not in linked:
                 linked.add(term)
-                link = make_refnode(app.builder, page, *targets[term], nodes.Text(match[0]))
+                glossary, anchor = targets[term]
+                link = make_refnode(app.builder, page, glossary, anchor, nodes.Text(match[0]))
                 link["classes"].append("xb-term")
                 parts += [nodes.Text(words[start : match.start()]), link]
                 start = match.end()
         if parts:
-            text.parent.replace(text, [*parts, nodes.Text(words[start:])])
+            # By identity, since `replace` would take the first node with an equal text.
+            at = [child is text for child in text.parent].index(True)
+            text.parent[at : at + 1] = [*parts, nodes.Text(words[start:])]
+
+
+def _join_lines(paragraph: nodes.paragraph) -> None:
+    """Make one text of each run of lines, since a term of two words may break between them."""
+    children: list[nodes.Node] = []
+    for is_text, run in groupby(paragraph.children, lambda child: isinstance(child, nodes.Text)):
+        alike = list(run)
+        children += [nodes.Text("".join(child.astext() for child in alike))] if is_text else alike
+    paragraph[:] = children
 
 
 def _prose(doctree: nodes.document) -> Iterator[nodes.Text]:
@@ -62,5 +77,5 @@ def _prose(doctree: nodes.document) -> Iterator[nodes.Text]:
 
 def _in_tag(text: nodes.Text) -> bool:
     """Say whether inline HTML, such as a badge's link, opens just before `text`."""
-    before = text.previous_sibling()
+    before = next((left for left, right in pairwise(text.parent.children) if right is text), None)
     return isinstance(before, nodes.raw) and not before.astext().startswith("</")

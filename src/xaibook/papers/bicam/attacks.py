@@ -22,7 +22,7 @@ def attacked(chapter: "Chapter", heads: Outcome) -> dict[str, pd.DataFrame]:
     scrambled into noise. C&W takes five times the steps, so it has its own number of photos.
     """
     p = chapter.parameters
-    tables = {}
+    tables: dict[str, pd.DataFrame] = {}
     for attacks, n in ((["pgd", "mi_fgsm"], p.n_attacked), (["cw"], p.n_cw)):
         cases = [("none", False), *product(attacks, (False, True))]
         steps = {"steps": p.attack_steps or None}

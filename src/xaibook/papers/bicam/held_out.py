@@ -78,7 +78,10 @@ class HeldOutAudit(Study):
 
     def _cells(self) -> list[tuple[str, str, str]]:
         heads = self._heads()
-        plans = (make_plan(heads.backbone, *map(_as_choices, audit), heads.data) for audit in self.audits)
+        plans = (
+            make_plan(heads.backbone, _as_choices(methods), _as_choices(metrics), heads.data)
+            for methods, metrics in self.audits
+        )
         return [(x["method"], x["metric"], x["settings"]) for plan in plans for x in plan.cells]
 
     def _score(

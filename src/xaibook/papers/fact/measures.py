@@ -24,8 +24,11 @@ def concept_consistency(
 ) -> float:
     r"""Measure how alike one concept's regions are across images.
 
-    .. math:: \frac{\sum_{I \ne J} S_I S_J \cos(e_I, e_J)}{\sum_{I \ne J} S_I S_J},
-        \qquad e_I = \frac{\sum_p a_{Ip} H_{Ip}}{\sum_p a_{Ip}} - m, \qquad a = \max(A, 0)
+    .. math:: \frac{\sum_{I \ne J} S_I S_J \cos(e_I, e_J)}{\sum_{I \ne J} S_I S_J}
+
+    where, with :math:`a = \max(A, 0)`,
+
+    .. math:: e_I = \frac{\sum_p a_{Ip} H_{Ip}}{\sum_p a_{Ip}} - m
 
     Args:
         features: H, as (N, C, H, W), from an encoder such as DINOv2. If they are coarser than the maps,

@@ -70,9 +70,9 @@ class BlockStudy(Study):
         kernels = fast_kernels(model)
         with frozen_eval(model):
             for photo in photos:
-                classes = {"label": [photo.label], "present": photo.present_classes()}.get(self.targets)
+                rules: dict[str, Sequence[Any]] = {"label": [photo.label], "present": photo.present_classes()}
                 with kernels:
-                    target, blocks = read_blocks(model, photo.image, classes)
+                    target, blocks = read_blocks(model, photo.image, rules.get(self.targets))
                 rows.append(_measured(photo.about(target) if self.targets == "present" else photo, blocks))
         return {"blocks": pd.concat(rows)}
 
