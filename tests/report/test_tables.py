@@ -124,3 +124,10 @@ def test_pdflatex_compiles_the_tables_within_the_line(scores, tmp_path):
     assert run.returncode == 0, log
     assert "Missing character" not in log
     assert "Overfull" not in log
+
+
+def test_a_page_gives_a_shared_n_once_and_rounds_every_kind_of_float():
+    some, fewer = report.Estimate(0.2, 0.1, 0.3, 50), report.Estimate(0.2, 0.1, 0.3, 7)
+    table = report.table([[some, some, np.float32(0.2531502)]], ["A", "B", "C"], "")
+    assert table.html.count("n = 50") == 1 and "0.25" in table.html and "0.253" not in table.html
+    assert report.table([[some, some, fewer]], ["A", "B", "C"], "").html.count("n = 50") == 2

@@ -10,6 +10,7 @@ from xaibook.errors import InputError
 from xaibook.report.figures import WIDTH, Panel, Plot, plot
 
 _BOX = {"boxstyle": "round,pad=0.45", "facecolor": "#E3EEF7", "edgecolor": "#557799"}
+_ARROW = {"arrowstyle": "->", "color": "#557799"}
 _LINE_INCHES = 0.16
 _GAP_INCHES = 0.42
 
@@ -44,6 +45,4 @@ def _draw(boxes: list[list[str]], heights: list[float], axes: Axes) -> None:
         pairs = zip(above, below, strict=True) if len(above) == len(below) else product(above, below)
         for source, target in pairs:
             ends = {"patchA": source.get_bbox_patch(), "patchB": target.get_bbox_patch()}
-            axes.annotate(
-                "", target.get_position(), source.get_position(), arrowprops={"arrowstyle": "->", **ends}
-            )
+            axes.annotate("", target.get_position(), source.get_position(), arrowprops=_ARROW | ends)

@@ -10,6 +10,7 @@ from itertools import zip_longest
 from numbers import Real
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import pandas as pd
 from tabulate import tabulate
 
@@ -91,9 +92,7 @@ class Table(Shown):
 
     def _plain(self) -> tuple[list[list[str]], str]:
         """Return the cells and the caption as text. An n that all the estimates share goes in the caption."""
-        cells = (cell for row in self.rows for cell in row)
-        counts = {cell.below for cell in cells if cell.is_estimate or "n = " in cell.below}
-        shared = counts.pop() if len(counts) == 1 else ""
+        shared = _shared_count(self.rows)
 
         def text(cell: TableCell) -> str:
             below = f"({cell.below})" if cell.below not in ("", shared) else ""
@@ -101,6 +100,11 @@ class Table(Shown):
 
         caption = f"{self.caption} For every estimate: {shared}.".strip() if shared else self.caption
         return [list(map(text, row)) for row in self.rows], caption
+
+
+def _shared_count(rows: Sequence[Sequence[TableCell]]) -> str:
+    counts = {cell.below for row in rows for cell in row if cell.is_estimate or "n = " in cell.below}
+    return counts.pop() if len(counts) == 1 else ""
 
 
 def _expanded(values: Sequence[object]) -> pd.DataFrame:
@@ -129,7 +133,8 @@ def table(
     titles = list(map(str, header))
     titles += [""] * (max(map(len, cells), default=0) - len(titles))
     cells = [row + [TableCell(None, "")] * (len(titles) - len(row)) for row in cells]
-    return Table(str(render("table.html", header=titles, rows=cells)), caption, titles, cells, columns)
+    body = render("table.html", header=titles, rows=cells, shared=_shared_count(cells))
+    return Table(str(body), caption, titles, cells, columns)
 
 
 def _as_cell(value: object) -> TableCell:
@@ -137,9 +142,9 @@ def _as_cell(value: object) -> TableCell:
         return value
     if isinstance(value, Estimate):
         return TableCell(value, value.brief(), below=value.counts()) if value.n else TableCell(value, "–")
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
         return TableCell(None, "–")
-    return TableCell(value, rounded(value) if isinstance(value, float) else str(value))
+    return TableCell(value, rounded(float(value)) if isinstance(value, float | np.floating) else str(value))
 
 
 def _method_cell(name: str) -> TableCell:
