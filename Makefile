@@ -7,7 +7,7 @@ book: .venv/installed
 	$(BIN)/xaibook build
 
 lab: .venv/installed
-	$(BIN)/xaibook lab
+	$(BIN)/xaibook lab $(ARGS)
 
 # Most tests are too small to keep two threads busy, so each core takes whole files.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import random
 import sys
 import warnings
@@ -111,26 +110,29 @@ def run(
         print(f"\n{table}")
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def lab(
+    context: typer.Context,
     out: Annotated[Path, typer.Option(help="The folder for your copies of the notebooks.")] = Path("lab"),
     site: Annotated[Path, typer.Option(help="The built book, for the links to its pages.")] = Path("site"),
     start: Annotated[bool, typer.Option(help="Start JupyterLab on them.")] = True,
 ) -> None:
-    """Write a reader's copy of each chapter, and open them in JupyterLab. Your changes are kept."""
-    from xaibook.publish.teaching import write_lab
+    """Write a reader's copy of each chapter, and open them in JupyterLab. Your changes are kept.
 
+    Any other option, such as --no-browser or --allow-root, goes to JupyterLab.
+    """
+    from xaibook.publish.teaching import is_built, start_lab, write_lab
+
+    if stray := [word for word in context.args if not (start and word.startswith("--"))]:
+        raise InputError(f"{stray[0]!r} is no option of `xaibook lab`. Give JupyterLab's as --name=value.")
     if start and find_spec("jupyterlab") is None:
         raise XaibookError("JupyterLab is not installed. Run `pip install jupyterlab`, or add --no-start.")
-    kept = write_lab(out, site)
+    kept = write_lab(out, site_is_served=start and is_built(site))
     print(f"The notebooks are in {out}.")
     if kept:
         print(f"Kept as they were: {', '.join(kept)}. Delete one to get a fresh copy.")
     if start:
-        from jupyterlab.labapp import LabApp
-
-        os.chdir(out)
-        LabApp.launch_instance(["--LabApp.default_url=/lab/tree/primer.ipynb"])
+        start_lab(out, site, context.args)
 
 
 @app.command()

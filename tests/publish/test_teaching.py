@@ -1,12 +1,16 @@
 """What a student gets: the reader's copies, JupyterLab and the homework."""
 
 import ast
+import os
 import re
+import socket
+import subprocess
 import sys
 from types import ModuleType
 
 import nbformat
 import pytest
+import urllib3
 from helpers import ROOT, run
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
@@ -15,6 +19,7 @@ from xaibook.publish import teaching
 from xaibook.publish.copies import readers_copy
 from xaibook.publish.notebooks import chapters, has_tag
 from xaibook.publish.repository import Repository
+from xaibook.publish.site import INVENTORY
 
 REPOSITORY = Repository("Some", "where", "trunk")
 
@@ -84,15 +89,35 @@ def test_a_copy_installs_the_package_only_in_a_colab_that_lacks_it(
     assert commands == [wanted] * installs
 
 
-def test_the_lab_keeps_a_readers_changes_and_links_to_a_built_book(tmp_path):
-    site, lab = tmp_path / "site", tmp_path / "lab"
-    site.mkdir()
-    (site / "ledger.html").write_text("The ledger")
-    assert teaching.write_lab(lab, site) == []
-    assert {path.stem for path in lab.glob("*.ipynb")} == set(chapters())
-    address = re.search(r"\(([\w-]+/ledger\.html)", (lab / "wafer.ipynb").read_text("utf-8"))[1]
-    assert (lab / address).read_text() == "The ledger"
+@pytest.mark.slow
+def test_jupyterlab_starts_on_the_copies_and_serves_the_pages_that_they_link_to(tmp_path):
+    (tmp_path / "site").mkdir()
+    for name in (INVENTORY, "ledger.html"):
+        (tmp_path / "site" / name).write_text("The ledger")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--allow-root", "--no-browser", "--ip=127.0.0.1", f"--port={port}"]
+    private = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "RUNTIME")}
+    environment = os.environ | private | {"JUPYTER_TOKEN": "word"}
+    command = [sys.executable, "-m", "xaibook", "lab", *options]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            assert any("/lab/tree/primer.ipynb" in line for line in server.stderr)
+            patient = urllib3.Retry(8, backoff_factor=0.1)  # it prints its address before it listens
+            client = urllib3.HTTPConnectionPool("127.0.0.1", port, retries=patient)
+            copy = client.request("GET", "/api/contents/wafer.ipynb?token=word").data.decode()
+            address = re.search(r"\((/[\w/]+/ledger\.html)", copy)[1]
+            assert client.request("GET", address).data == b"The ledger"
+        finally:
+            server.terminate()
 
+
+def test_the_lab_keeps_a_readers_changes(tmp_path):
+    lab = tmp_path / "lab"
+    assert teaching.write_lab(lab, site_is_served=False) == []
+    assert {path.stem for path in lab.glob("*.ipynb")} == set(chapters())
     (lab / "wafer.ipynb").write_text("My own work")
     (lab / "primer.ipynb").unlink()
     done = run("lab", "--no-start", cwd=tmp_path)

@@ -1,7 +1,7 @@
 """`xaibook lab` and `xaibook homework`: notebooks for a student to work in."""
 
 import os
-import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import nbformat
@@ -13,26 +13,35 @@ from xaibook.files import check_writable, replacing
 from xaibook.publish.copies import readers_copy
 from xaibook.publish.notebooks import Notebook, chapters, has_tag
 from xaibook.publish.repository import find_repository
+from xaibook.publish.site import INVENTORY
 
-SITE_COPY = "book-pages"  # JupyterLab opens no file outside its own folder
+SERVED_SITE = "/static/"  # where Jupyter serves a further folder; its own viewer would drop a page's styles
 
 
-def write_lab(out: Path, site: Path) -> list[str]:
-    """Write each chapter's copy that `out` lacks, and return the chapters whose copy there differs.
-
-    If the book is built in `site`, the links to its other pages lead to a copy of it.
-    """
+def write_lab(out: Path, *, site_is_served: bool) -> list[str]:
+    """Write each chapter's copy that `out` lacks, and return the chapters whose copy there differs."""
     check_writable(out / "primer.ipynb")
     repository = find_repository()
-    if (site / "ledger.html").is_file() and not out.resolve().is_relative_to(site.resolve()):
-        shutil.copytree(site, out / SITE_COPY, dirs_exist_ok=True)
-    pages = f"{SITE_COPY}/" if (out / SITE_COPY).is_dir() else None
+    pages = SERVED_SITE if site_is_served else None
     kept = []
     for name, notebook in chapters().items():
         copy = readers_copy(notebook.read(), repository, site=pages, beside=chapters())
         if not _write_if_absent(copy, out / f"{name}.ipynb"):
             kept.append(name)
     return kept
+
+
+def start_lab(out: Path, site: Path, options: Sequence[str]) -> None:
+    """Run JupyterLab in the folder `out` until it is stopped. It also serves the built book in `site`."""
+    from jupyterlab.labapp import LabApp
+
+    served = [f"--ServerApp.extra_static_paths={site.resolve()}"] if is_built(site) else []
+    os.chdir(out)
+    LabApp.launch_instance(["--LabApp.default_url=/lab/tree/primer.ipynb", *served, *options])
+
+
+def is_built(site: Path) -> bool:
+    return (site / INVENTORY).is_file() and (site / "ledger.html").is_file()
 
 
 def lessons() -> dict[str, Notebook]:
