@@ -123,15 +123,19 @@ def lab(
     """
     from xaibook.publish.teaching import is_built, start_lab, write_lab
 
-    if stray := [word for word in context.args if not (start and word.startswith("--"))]:
-        raise InputError(f"{stray[0]!r} is no option of `xaibook lab`. Give JupyterLab's as --name=value.")
+    if context.args and not start:
+        raise InputError(f"{context.args[0]} would go to JupyterLab, which --no-start does not start.")
+    if stray := [word for word in context.args if not word.startswith("--")]:
+        raise InputError(f"Cannot place {stray[0]!r}. Give JupyterLab's options as --name=value.")
     if start and find_spec("jupyterlab") is None:
         raise XaibookError("JupyterLab is not installed. Run `pip install jupyterlab`, or add --no-start.")
     kept = write_lab(out, site_is_served=start and is_built(site))
     print(f"The notebooks are in {out}.")
     if kept:
-        print(f"Kept as they were: {', '.join(kept)}. Delete one to get a fresh copy.")
+        print(f"Kept with your changes: {', '.join(kept)}. Delete one to get a fresh copy.")
     if start:
+        if not is_built(site):
+            print(f"No book is built in {site}. For links to its other pages, run `xaibook build` first.")
         start_lab(out, site, context.args)
 
 

@@ -99,12 +99,15 @@ def chapter(tmp_path, monkeypatch, **parameters):
     return xb.Chapter("sixth", {"book": {}}, parameters)
 
 
-@pytest.mark.parametrize("change", [None, "weights left out", "version"])
+@pytest.mark.parametrize("change", [None, "no fingerprint", "weights left out", "version"])
 def test_extending_carries_a_complete_training_and_no_other(tmp_path, monkeypatch, change):
     data, recipe = ("simulated_wafers", {"per_class": 7}), {"epochs": 1, "steps": 1, "batch": 2}
     training = make_training("Net", network("ViT", "narrow"), data, 0, recipe)
     first = LiveRun("cpu", 4)
     trained = first.study(training, keep=change != "weights left out")
+    if change == "no fingerprint":
+        del trained.facts["data"]
+        change = None
     tables, files = first.contents()
     Recording(first.manifest(), tables, [], files).write(tmp_path / "results")
     if change == "version":

@@ -36,12 +36,14 @@ def test_a_copy_has_no_role_or_dead_link_and_runs_the_same_code(name, repository
     nbformat.validate(copy)
     text = "\n".join(cell.source for cell in copy.cells)
     assert not re.findall(r"\{[a-z:]+\}`|```\{|\]\((?!https://|#)[\w/]+\.", text)
+    headings = {title.replace(" ", "-") for title in re.findall(r"^#+ (.+)", text, re.MULTILINE)}
+    assert set(re.findall(r"\]\(#([^)]+)\)", text)) <= headings
     cells = {cell.id: cell for cell in copy.cells}
     for cell in (cell for cell in original.cells if cell.cell_type == "code"):
         collapsed = cells[cell.id].metadata.get("jupyter", {}).get("source_hidden", False)
         assert collapsed == has_tag(cell, "hide-cell", "hide-input", "summary", "solution")
         assert cells[cell.id].metadata.get("tags") == cell.metadata.get("tags")  # papermill reads them
-        if not re.search(r"\]\([\w/]+\.(ipynb|md)", cell.source):
+        if not re.search(r"\]\((#|[\w/]+\.(ipynb|md))", cell.source):
             assert ast.dump(ast.parse(cells[cell.id].source)) == ast.dump(ast.parse(cell.source))
 
 
@@ -118,10 +120,12 @@ def test_the_lab_keeps_a_readers_changes(tmp_path):
     lab = tmp_path / "lab"
     assert teaching.write_lab(lab, site_is_served=False) == []
     assert {path.stem for path in lab.glob("*.ipynb")} == set(chapters())
+    assert teaching.write_lab(lab, site_is_served=True) == []  # an untouched copy follows the book
+    assert "(/static/ledger.html" in (lab / "wafer.ipynb").read_text("utf-8")
     (lab / "wafer.ipynb").write_text("My own work")
     (lab / "primer.ipynb").unlink()
     done = run("lab", "--no-start", cwd=tmp_path)
-    assert done.returncode == 0 and "Kept as they were: wafer." in done.stdout
+    assert done.returncode == 0 and "Kept with your changes: wafer." in done.stdout
     assert (lab / "wafer.ipynb").read_text() == "My own work"
     assert (lab / "primer.ipynb").is_file()
 

@@ -98,6 +98,8 @@ class Context:
 
     def has_data_of(self, outcome: Outcome) -> bool:
         """Say whether this machine has the very data that `outcome` was computed on."""
+        if "data" not in outcome.facts:  # the first release's trainings kept only their test images' ids
+            return outcome.study.to_retrain(outcome, self) is not None
         here = self.fingerprints(outcome.study.pinned(outcome.facts))
         return list(here.values()) == list(outcome.facts["data"].values())
 

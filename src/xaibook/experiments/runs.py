@@ -115,7 +115,7 @@ class LiveRun:
         for (dataset, _, _), (_, _, content) in sorted(self.samples.items()):
             contents.setdefault(dataset, []).append(content)
         data = {name: {"samples": len(x), "fingerprint": fingerprint(*x)} for name, x in contents.items()}
-        data |= {name: {"fingerprint": value} for run in facts for name, value in run["data"].items()}
+        data |= {name: {"fingerprint": x} for run in facts for name, x in run.get("data", {}).items()}
         return {
             "commit": self.commit,
             "extends": [index.origin(carried[index.name], taken[index.name]) for index in sources],

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from docutils.nodes import make_id
+from myst_parser.mdit_to_docutils.base import default_slugify
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
 from pybtex.database import Entry, parse_file
@@ -53,10 +54,10 @@ def readers_copy(
     for cell in notebook.cells:
         # Code prints Markdown too, so its links are rewritten as well.
         cell.source = LINK.sub(lambda link: _link(link, site, beside or {}), cell.source)
+        cell.source = _OWN_SECTION.sub(lambda anchor: headings.get(anchor[0], anchor[0]), cell.source)
         if cell.cell_type == "code":
             _collapse(cell)
             continue
-        cell.source = _OWN_SECTION.sub(lambda anchor: headings.get(anchor[0], anchor[0]), cell.source)
         cell.source = _CITATION.sub(lambda role: _citation(role, cited), cell.source)
         cell.source = _DOWNLOAD.sub(lambda role: _download(role, repository), cell.source)
         if has_tag(cell, "exercise"):
@@ -87,7 +88,9 @@ def _collapse(cell: NotebookNode) -> None:
 def _headings(notebook: NotebookNode) -> dict[str, str]:
     """Map each heading's anchor in the book to its anchor in Jupyter."""
     texts = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    return {make_id(title): title.replace(" ", "-") for title in re.findall(r"^#+ (.+)", texts, re.MULTILINE)}
+    titles = re.findall(r"^#+ (.+)", texts, re.MULTILINE)
+    # A link in Markdown names MyST's slug, and one that code prints names the id on the page.
+    return {name(title): title.replace(" ", "-") for title in titles for name in (make_id, default_slugify)}
 
 
 def _link(link: re.Match[str], site: str | None, beside: Mapping[str, Notebook]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from hashlib import sha256
 from pathlib import Path
 
 import nbformat
@@ -16,18 +17,26 @@ from xaibook.publish.repository import find_repository
 from xaibook.publish.site import INVENTORY
 
 SERVED_SITE = "/static/"  # where Jupyter serves a further folder; its own viewer would drop a page's styles
+WRITTEN = ".xaibook-copies"  # the checksum of each copy as it was written
 
 
 def write_lab(out: Path, *, site_is_served: bool) -> list[str]:
-    """Write each chapter's copy that `out` lacks, and return the chapters whose copy there differs."""
-    check_writable(out / "primer.ipynb")
+    """Write each chapter's copy in `out`, but for those that the reader has changed, which are returned."""
+    _check_folder(out)
     repository = find_repository()
     pages = SERVED_SITE if site_is_served else None
+    record = out / WRITTEN
+    untouched = set(record.read_text("utf-8").split()) if record.is_file() else set()
     kept = []
     for name, notebook in chapters().items():
-        copy = readers_copy(notebook.read(), repository, site=pages, beside=chapters())
-        if not _write_if_absent(copy, out / f"{name}.ipynb"):
+        content = _encoded(readers_copy(notebook.read(), repository, site=pages, beside=chapters()))
+        file = out / f"{name}.ipynb"
+        if os.path.lexists(file) and sha256(file.read_bytes()).hexdigest() not in untouched:
             kept.append(name)
+        else:
+            untouched.add(sha256(content).hexdigest())
+            _write(record, "\n".join(sorted(untouched)).encode())
+            _write(file, content)
     return kept
 
 
@@ -54,18 +63,26 @@ def write_homework(lesson: str, out: Path, *, solutions: bool = False) -> Path:
     if lesson not in lessons():
         raise unknown("lesson", lesson, lessons())
     file = out / f"lesson_{lesson}{'_solutions' if solutions else ''}.ipynb"
-    check_writable(file)
+    _check_folder(out)
     sheet = lessons()[lesson].read()
     sheet.cells = [cell for cell in sheet.cells if not has_tag(cell, "starter" if solutions else "answer")]
-    if not _write_if_absent(readers_copy(sheet, find_repository()), file):
+    content = _encoded(readers_copy(sheet, find_repository()))
+    if os.path.lexists(file) and file.read_bytes() != content:
         raise InputError(f"{file} exists, and may hold someone's work. Move it, or give another --out.")
+    _write(file, content)
     return file
 
 
-def _write_if_absent(notebook: NotebookNode, file: Path) -> bool:
-    """Say whether `file` now holds `notebook`. A reader's own changes are never replaced."""
-    content = nbformat.writes(notebook).encode()
-    if not os.path.lexists(file):
-        with replacing(file) as draft:
-            draft.write_bytes(content)
-    return file.read_bytes() == content
+def _check_folder(out: Path) -> None:
+    if out.is_file():
+        raise InputError(f"{out} is a file. Give --out a folder.")
+    check_writable(out / WRITTEN)
+
+
+def _encoded(notebook: NotebookNode) -> bytes:
+    return str(nbformat.writes(notebook)).encode()
+
+
+def _write(file: Path, content: bytes) -> None:
+    with replacing(file) as draft:
+        draft.write_bytes(content)

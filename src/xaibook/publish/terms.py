@@ -22,7 +22,7 @@ def term_pattern(terms: Iterable[str]) -> re.Pattern[str]:
     choices = []
     for index, term in enumerate(terms):
         # Only an ordinary word may change its capital, so that "RISE" is not found in "rise".
-        first = f"[{term[0]}{term[0].lower()}]" if term[1:].islower() else re.escape(term[0])
+        first = f"[{term[0]}{term[0].lower()}]" if term.split()[0][1:].islower() else re.escape(term[0])
         rest = r"\s+".join(map(re.escape, term[1:].split(" ")))
         choices.append((len(term), f"(?P<term{index}>{first}{rest}s?)"))
     return re.compile(
