@@ -130,4 +130,5 @@ def test_a_page_gives_a_shared_n_once_and_rounds_every_kind_of_float():
     some, fewer = report.Estimate(0.2, 0.1, 0.3, 50), report.Estimate(0.2, 0.1, 0.3, 7)
     table = report.table([[some, some, np.float32(0.2531502)]], ["A", "B", "C"], "")
     assert table.html.count("n = 50") == 1 and "0.25" in table.html and "0.253" not in table.html
-    assert report.table([[some, some, fewer]], ["A", "B", "C"], "").html.count("n = 50") == 2
+    html = report.table([[some, some, fewer]], ["A", "B", "C"], "").html
+    assert html.count("n = 50") == html.count("n = 7") == html.count("every other estimate") == 1

@@ -92,7 +92,8 @@ class Table(Shown):
 
     def _plain(self) -> tuple[list[list[str]], str]:
         """Return the cells and the caption as text. An n that all the estimates share goes in the caption."""
-        shared = _shared_count(self.rows)
+        counts = set(_counts(self.rows))
+        shared = counts.pop() if len(counts) == 1 else ""
 
         def text(cell: TableCell) -> str:
             below = f"({cell.below})" if cell.below not in ("", shared) else ""
@@ -102,9 +103,8 @@ class Table(Shown):
         return [list(map(text, row)) for row in self.rows], caption
 
 
-def _shared_count(rows: Sequence[Sequence[TableCell]]) -> str:
-    counts = {cell.below for row in rows for cell in row if cell.is_estimate or "n = " in cell.below}
-    return counts.pop() if len(counts) == 1 else ""
+def _counts(rows: Sequence[Sequence[TableCell]]) -> list[str]:
+    return [cell.below for row in rows for cell in row if cell.is_estimate or "n = " in cell.below]
 
 
 def _expanded(values: Sequence[object]) -> pd.DataFrame:
@@ -133,7 +133,9 @@ def table(
     titles = list(map(str, header))
     titles += [""] * (max(map(len, cells), default=0) - len(titles))
     cells = [row + [TableCell(None, "")] * (len(titles) - len(row)) for row in cells]
-    body = render("table.html", header=titles, rows=cells, shared=_shared_count(cells))
+    counts = _counts(cells)
+    usual = next((n for n in counts if n.startswith("n = ") and counts.count(n) > len(counts) / 2), "")
+    body = render("table.html", header=titles, rows=cells, usual=usual, is_shared=len(set(counts)) == 1)
     return Table(str(body), caption, titles, cells, columns)
 
 
