@@ -100,10 +100,11 @@ def test_a_build_fetches_the_galleries_data_only_when_asked(tmp_path, monkeypatc
 
 
 def test_a_term_is_found_as_a_whole_word_and_an_acronym_only_in_capitals():
-    terms = ["CAM", "Grad-CAM", "Concept", "Concept bottleneck", "RISE", "C²"]
+    terms = ["CAM", "Grad-CAM", "Concept", "Concept bottleneck", "RISE", "C²", "Kendall's τ"]
     text = "Grad-CAM++ and AG-CAM rise; Grad-CAM, concept\nbottlenecks, conceptual Concepts, RISE and C²."
+    text += " Kendall\u2019s τ."
     found = [terms[int(match.lastgroup.removeprefix("term"))] for match in term_pattern(terms).finditer(text)]
-    assert found == ["Grad-CAM", "Concept bottleneck", "Concept", "RISE", "C²"]
+    assert found == ["Grad-CAM", "Concept bottleneck", "Concept", "RISE", "C²", "Kendall's τ"]
 
 
 def test_a_public_build_shows_its_notebooks_only_the_data_that_may_be_published(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ def term_pattern(terms: Iterable[str]) -> re.Pattern[str]:
     for index, term in enumerate(terms):
         # Only an ordinary word may change its capital, so that "RISE" is not found in "rise".
         first = f"[{term[0]}{term[0].lower()}]" if term.split()[0][1:].islower() else re.escape(term[0])
-        rest = r"\s+".join(map(re.escape, term[1:].split(" ")))
+        rest = r"\s+".join(map(re.escape, term[1:].split(" "))).replace("'", "['\u2019]")  # typeset or not
         choices.append((len(term), f"(?P<term{index}>{first}{rest}s?)"))
     return re.compile(
         rf"(?<![\w-])(?:{'|'.join(text for _, text in sorted(choices, reverse=True))})(?![\w+-])"

@@ -275,7 +275,8 @@ def agreement_plot(pairs: Mapping[tuple[str, str], Estimate], label: str, captio
     key = "Blue pairs agree and red ones disagree. A bold value's 95% interval excludes 0."
     size = (1.6 + 0.42 * len(names), 1.6 + 0.3 * len(names))
     draw = partial(_draw_pairs, dict(pairs), names)
-    return plot([Panel(draw, size, f"Grid of {label}: {listed}.", {"title": label})], f"{caption} {key}", 680)
+    panel = Panel(draw, size, f"Grid of {label}: {listed}.", {"title": label})
+    return plot([panel], f"{caption} {key}", min(680, round(105 * size[0])))
 
 
 def _draw_means(cells: Mapping[str, Sequence[Estimate]], scores: Scores, axes: Axes) -> None:
