@@ -184,15 +184,15 @@ def test_with_wm811k_on_hand_the_galleries_show_real_wafers(real_data, tmp_path)
     for name in names:
         article = BeautifulSoup((tmp_path / f"site/{name}.html").read_text(), "html.parser").article
         galleries = [figure.text for figure in article.select("figure:has(.xb-tile)")]
-        real = [text for text in galleries if "WM-811K, ©" in text and "imulated" not in text]
-        # Only a simulated wafer has a mask to be drawn beside.
-        assert len(real) >= 2 and all("mask" in text for text in galleries if text not in real)
+        assert len(galleries) >= 2
+        assert all("WM-811K, ©" in text and "imulated" not in text for text in galleries)
 
 
-def test_the_equal_size_study_opens_with_every_family_and_draws_each_ones_maps(page):
+def test_the_benchmarks_controls_open_with_both_vits_and_draw_each_familys_maps(page):
     page.goto("transfer_controls.html", wait_until="networkidle")
     families = ["ResNet", "ViT", "Swin", "PVT", "MaxViT", "MobileViT", "EfficientViT"]
-    assert all(name in alts(page)[0] for name in ["EBPG", *families])
+    assert all(name in alts(page)[0] for name in ["AugReg2", "Google"])
+    assert pictures(page, f"Grid of EBPG on {', '.join(families)}") >= 1
     assert pictures(page, "AttnLRP map") == len(families)
 
 
@@ -212,10 +212,11 @@ def test_the_ascent_chapters_draw_with_no_birds_and_name_their_concept_labels(pa
     expect(page.locator("article")).to_contain_text("CUB, 20 classes, class-level concepts")
 
 
-@pytest.mark.parametrize(("name", "maps", "plots"), [("fact", 15, 10), ("fact_controls", 0, 5)])
+@pytest.mark.parametrize(("name", "maps", "plots"), [("fact", 5, 10), ("fact_controls", 0, 5)])
 def test_the_fact_chapters_draw_with_no_data_and_name_the_converted_network(page, name, maps, plots):
     page.goto(f"{name}.html", wait_until="networkidle")
-    assert pictures(page, "Map ") == maps
+    assert pictures(page, "Concept ") == maps
+    assert pictures(page, "Map ") == 0  # a concept is drawn only on the photos that named it
     assert pictures(page, "Plot of") >= plots
     expect(page.locator("article")).to_contain_text("ResNet-18, converted to B-cos")
 
