@@ -122,7 +122,6 @@ LEFT_TO_VERIFY = {
     "or method in ['integrated_gradients', 'smoothgrad', 'vargrad', 'gradient_shap'])) "
     "or (dataset == 'voc' and metric == 'faithfulness_correlation') "
     "or (dataset == 'imagenet' and model != 'resnet50.a1_in1k')",
-    "bicam": "dataset == 'voc' and method == 'chefer_lrp'",
 }
 
 

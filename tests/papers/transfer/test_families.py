@@ -46,7 +46,8 @@ def test_a_trained_one_is_scored_behind_the_normalisation_that_it_learnt_with():
 
 
 def test_the_recorded_study_has_three_seeds_of_each_family_at_85_percent():
-    trained = recorded_outcomes(read_recording(paths.results_dir() / "transfer_controls")).values()
+    outcomes = recorded_outcomes(read_recording(paths.results_dir() / "transfer_controls")).values()
+    trained = [each for each in outcomes if each.study.kind == "training"]
     found = sorted((each.training.shape.get("family", "resnet"), each.training.seed) for each in trained)
     assert found == sorted((family, seed) for family in FAMILIES for seed in range(3))
     assert min(each.predictions.eval("label == predicted").mean() for each in trained) >= 0.85
