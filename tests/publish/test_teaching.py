@@ -69,7 +69,7 @@ def test_a_link_leads_to_the_copy_beside_it_or_to_the_site_or_becomes_text():
         "[a](https://some.github.io/where/primer.html#is-it-on-the-object) "
         "[b](https://some.github.io/where/manual/data.html#wafer-maps)"
     )
-    assert copied(text, site="pages/", beside=chapters())[0].startswith(
+    assert copied(text, site="pages/", beside={"primer": chapters()["primer"].headings()})[0].startswith(
         "[a](primer.ipynb#Is-it-on-the-object?) [b](pages/manual/data.html#wafer-maps)"
     )
 

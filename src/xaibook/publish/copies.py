@@ -1,7 +1,7 @@
 """A reader's copy of a notebook, for Jupyter and Colab: plain Markdown, with its plumbing collapsed."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from docutils.nodes import make_id
@@ -13,7 +13,7 @@ from pybtex.richtext import Text
 
 from xaibook import paths
 from xaibook.errors import InputError
-from xaibook.publish.notebooks import Notebook, has_tag
+from xaibook.publish.notebooks import has_tag, headings
 from xaibook.publish.repository import Repository
 
 LINK = re.compile(r"\[([^][]*)\]\(([\w/]+)\.(?:ipynb|md|html)(?:#([^)]*))?\)")
@@ -36,7 +36,7 @@ def readers_copy(
     repository: Repository | None,
     *,
     site: str | None = None,
-    beside: Mapping[str, Notebook] | None = None,
+    beside: Mapping[str, Sequence[str]] | None = None,
 ) -> NotebookNode:
     """Rewrite `notebook` so that it reads well outside the book, and return it.
 
@@ -45,16 +45,16 @@ def readers_copy(
         repository: Where the book is published, if known. The copy then installs the package in Colab.
         site: The address of the built book, by default the repository's. With neither, a link to one of its
             pages becomes text.
-        beside: The chapters whose copies lie in the same folder.
+        beside: The headings of each chapter whose copy lies in the same folder.
     """
     site = site or (repository.site if repository else None)
-    headings = _headings(notebook)
+    anchors = _anchors(headings(notebook))
     cited: dict[str, str] = {}
     exercises = 0
     for cell in notebook.cells:
         # Code prints Markdown too, so its links are rewritten as well.
         cell.source = LINK.sub(lambda link: _link(link, site, beside or {}), cell.source)
-        cell.source = _OWN_SECTION.sub(lambda anchor: headings.get(anchor[0], anchor[0]), cell.source)
+        cell.source = _OWN_SECTION.sub(lambda anchor: anchors.get(anchor[0], anchor[0]), cell.source)
         if cell.cell_type == "code":
             _collapse(cell)
             continue
@@ -85,18 +85,16 @@ def _collapse(cell: NotebookNode) -> None:
         cell.metadata.update(_collapsed())
 
 
-def _headings(notebook: NotebookNode) -> dict[str, str]:
+def _anchors(titles: Sequence[str]) -> dict[str, str]:
     """Map each heading's anchor in the book to its anchor in Jupyter."""
-    texts = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    titles = re.findall(r"^#+ (.+)", texts, re.MULTILINE)
     # A link in Markdown names MyST's slug, and one that code prints names the id on the page.
     return {name(title): title.replace(" ", "-") for title in titles for name in (make_id, default_slugify)}
 
 
-def _link(link: re.Match[str], site: str | None, beside: Mapping[str, Notebook]) -> str:
+def _link(link: re.Match[str], site: str | None, beside: Mapping[str, Sequence[str]]) -> str:
     text, page, anchor = link.groups()
     if page in beside:
-        heading = _headings(beside[page].read()).get(anchor) if anchor else None
+        heading = _anchors(beside[page]).get(anchor)
         return f"[{text}]({page}.ipynb{f'#{heading}' if heading else ''})"
     return f"[{text}]({site}{page}.html{f'#{anchor}' if anchor else ''})" if site else text
 

@@ -41,8 +41,7 @@ class Notebook:
         return {"paper": self.name, "readme": [], **self.read().metadata.get("xaibook", {})}
 
     def headings(self) -> list[str]:
-        texts = (cell.source for cell in self.read().cells if cell.cell_type == "markdown")
-        return [line.lstrip("# ") for text in texts for line in text.splitlines() if line.startswith("#")]
+        return headings(self.read())
 
     def is_live(self) -> bool:
         """Say whether it computes all that it shows each time it runs, and so has no rows and no claims."""
@@ -119,6 +118,11 @@ class Notebook:
         raise InputError(
             f"{self.path.name} has no cell tagged {tag!r}, so its parameters would have no effect."
         )
+
+
+def headings(notebook: nbformat.NotebookNode) -> list[str]:
+    texts = (cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    return [line.lstrip("# ") for text in texts for line in text.splitlines() if line.startswith("#")]
 
 
 def has_tag(cell: nbformat.NotebookNode, *tags: str) -> bool:

@@ -16,7 +16,8 @@ from xaibook.publish.repository import Repository
 
 _HIDDEN = ("hide-input", "hide-cell")
 _SETUP_PROMPTS = {
-    f"code_prompt_{verb.lower()}": f"{verb} the parameters and imports" for verb in ("Show", "Hide")
+    "code_prompt_show": "Show the parameters and imports",
+    "code_prompt_hide": "Hide the parameters and imports",
 }
 
 

@@ -27,9 +27,10 @@ def write_lab(out: Path, *, site_is_served: bool) -> list[str]:
     pages = SERVED_SITE if site_is_served else None
     record = out / WRITTEN
     untouched = set(record.read_text("utf-8").split()) if record.is_file() else set()
+    beside = {name: notebook.headings() for name, notebook in chapters().items()}
     kept = []
     for name, notebook in chapters().items():
-        content = _encoded(readers_copy(notebook.read(), repository, site=pages, beside=chapters()))
+        content = _encoded(readers_copy(notebook.read(), repository, site=pages, beside=beside))
         file = out / f"{name}.ipynb"
         if os.path.lexists(file) and sha256(file.read_bytes()).hexdigest() not in untouched:
             kept.append(name)
