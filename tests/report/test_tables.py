@@ -10,7 +10,7 @@ from scipy import stats
 from xaibook import paths, report
 from xaibook.report import Estimate
 from xaibook.report.claims import as_ledger
-from xaibook.report.tables import escape_latex
+from xaibook.report.tables import TableCell, escape_latex
 from xaibook.store.recording import read_ledger
 
 AWKWARD = r'[a] 5% & $x_1^2$ #{b} ~ \input{c} <d> "e" --f'
@@ -132,3 +132,9 @@ def test_a_page_gives_a_shared_n_once_and_rounds_every_kind_of_float():
     assert table.html.count("n = 50") == 1 and "0.25" in table.html and "0.253" not in table.html
     html = report.table([[some, some, fewer]], ["A", "B", "C"], "").html
     assert html.count("n = 50") == html.count("n = 7") == html.count("every other estimate") == 1
+
+
+def test_no_footnote_speaks_for_an_estimate_that_gives_no_n():
+    some, fewer = report.Estimate(0.2, 0.1, 0.3, 50), report.Estimate(0.2, 0.1, 0.3, 7)
+    html = report.table([[some, some, TableCell(fewer, fewer.brief())]], ["A", "B", "C"], "").html
+    assert html.count("n = 50") == 2 and "For every" not in html

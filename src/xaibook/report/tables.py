@@ -135,6 +135,7 @@ def table(
     cells = [row + [TableCell(None, "")] * (len(titles) - len(row)) for row in cells]
     counts = _counts(cells)
     usual = next((n for n in counts if n.startswith("n = ") and counts.count(n) > len(counts) / 2), "")
+    usual = usual if all(counts) else ""  # the footnote would speak for estimates that give no n
     body = render("table.html", header=titles, rows=cells, usual=usual, is_shared=len(set(counts)) == 1)
     return Table(str(body), caption, titles, cells, columns)
 
