@@ -1,6 +1,7 @@
 """Training a classifier on a data set: its batches, its augmentation and its validation."""
 
 import math
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Literal
 
@@ -33,7 +34,7 @@ def train_classifier(
     rate: float = 1e-3,
     decay: float = 0.05,
     schedule: Schedule = "one_cycle",
-    balance: Literal["draws", "loss"] = "draws",
+    balance: Literal["draws", "loss", "both"] = "draws",
     augment: Augment = "even",
     monitor: Literal["balanced_accuracy", "f1_macro"] = "balanced_accuracy",
     patience: int | None = None,
@@ -57,14 +58,16 @@ def train_classifier(
         schedule: "one_cycle" with 10% of warm-up; "cosine"; or "plateau", which halves the learning rate
             when the validation loss has stalled for five epochs.
         balance: "draws" draws each class in proportion to the fourth root of its count. "loss" takes each
-            image once an epoch, and weighs its loss by the inverse of its class's count.
+            image once an epoch, and weighs its loss by the inverse of its class's count. "both" draws like
+            the first, and weighs by the inverse of a class's share of the draws. That gives each class the
+            same total weight, as "loss" does, but shows the rare ones often enough for a short run.
         augment: "even" turns an image with probability 0.7, flips it each way with 0.5 and adds noise of sd
             0.05 with 0.3. "rare_doubled" doubles these for classes of under 1,000 images.
         monitor: The validation score that picks the epoch.
         patience: Stop after this many epochs without a better score.
         enough: The target score. Training stops there, which brings several networks to one level.
         val_per_class: Validate on at most this many images of each class.
-        mixed_precision: Train in bf16 on a CUDA device that has it.
+        mixed_precision: Train in bf16 on a CUDA device or a CPU that has it.
     """
     from sklearn.metrics import f1_score, recall_score  # slow to import, and every audit imports this module
 
@@ -72,15 +75,16 @@ def train_classifier(
     labels = torch.tensor(train.all_labels())
     train = keeping_resized(train)
     val = keeping_resized(_at_most(val, val_per_class))
-    in_bf16 = mixed_precision and device.type == "cuda" and fast_in_bf16(device)
+    in_bf16 = mixed_precision and fast_in_bf16(device)
     counts = labels.bincount(minlength=predict(network.eval(), val[:1]).shape[1]).clamp(min=1)
-    weights = (len(labels) / (len(counts) * counts)).to(device) if balance == "loss" else None
+    drawn = counts if balance == "loss" else counts**0.25
+    weights = None if balance == "draws" else (drawn.sum() / (len(counts) * drawn)).to(device)
     steps = steps or math.ceil(len(train) / batch)
 
     @lru_cache(maxsize=1)
     def order(epoch: int) -> Tensor:
         generator = torch.Generator().manual_seed(derive_seed(seed, str(epoch), "order"))
-        if balance == "draws":
+        if balance != "loss":
             return torch.multinomial(counts[labels] ** -0.75, steps * batch, True, generator=generator)
         passes = math.ceil(steps * batch / len(labels))
         return torch.cat([torch.randperm(len(labels), generator=generator) for _ in range(passes)])
@@ -92,7 +96,7 @@ def train_classifier(
         images = [sample.image for sample in train.take(chosen.tolist())]
         if augment != "none":
             images = list(map(augmented, images, torch.where(rare, 2, 1).tolist()))
-        with torch.autocast("cuda", torch.bfloat16, in_bf16):
+        with torch.autocast(device.type, torch.bfloat16) if in_bf16 else nullcontext():
             return cross_entropy(network(_stacked(images, device)), labels[chosen].to(device), weights)
 
     def validate() -> dict[str, float]:

@@ -29,6 +29,13 @@ _SHAPES: dict[str, dict[str, _Settings]] = {
         "ResNet+CBAM": {"width": 24},
         "DenseNet": {"growth": 12, "depths": [2, 4, 6, 4]},
     },
+    # The paper's CNNs, from the weights that timm trained. Its transformers at full depth, but narrower.
+    "large": {
+        "ViT": {"width": 64, "heads": 1, "positions": "waves", "dropout": 0},
+        "Swin": {"width": 48},
+        "ResNet+CBAM": {"start": "resnet18.a1_in1k"},
+        "DenseNet": {"start": "densenet121.ra_in1k"},
+    },
     "paper": {
         "ViT": {},
         "Swin": {},
@@ -50,12 +57,16 @@ def network(family: str, size: str) -> tuple[str, _Settings]:
     return _NAMES[family], _SHAPES[size][family] | ({"head_dropout": 0} if size == "narrow" else {})
 
 
-def recipe(family: str, steps: int) -> _Settings:
-    """Return a short training of so many steps or, for 0, the paper's recipe."""
+def recipe(family: str, steps: int, size: str = "narrow") -> _Settings:
+    """Return a short training of so many steps for a network of that `size` or, for 0, the paper's recipe."""
     if steps:
         per_epoch = max(1, steps // 5)
         rate = 3e-3 if family in CNNS else 2e-3
-        return {"epochs": 5, "steps": per_epoch, "rate": rate, "val_per_class": min(150, per_epoch)}
+        short = {"epochs": 5, "steps": per_epoch, "rate": rate, "val_per_class": min(150, per_epoch)}
+        if size != "large":
+            return short
+        decay = {"decay": 0} if family in CNNS else {}
+        return short | decay | {"rate": 1e-3, "balance": "both", "mixed_precision": True}
     shared = {"balance": "loss", "augment": "rare_doubled", "mixed_precision": True}
     if family in CNNS:
         return shared | {"epochs": 50, "decay": 0, "schedule": "plateau", "patience": 10}
