@@ -16,6 +16,7 @@ def load(
     size: int = 256,
     split: Literal["all", "train", "val", "test", "defective"] = "all",
     split_seed: Seed | None = None,
+    test_share: float = 0.15,
     unmasked: bool = False,
 ) -> Dataset:
     files = _image_files(root)
@@ -26,7 +27,7 @@ def load(
     if files and split in ("train", "val", "test"):
         # Where only some defects have a mask, those few are all kept for testing.
         rest = {name: labels[name] for name in ids if not (extra and _mask_path(files[name]).is_file())}
-        splits = stratified_split(rest, split_seed or 0)
+        splits = stratified_split(rest, split_seed or 0, test_share)
         ids = [name for name in ids if splits.get(name, "test") == split]
 
     def read(name: str) -> Sample:

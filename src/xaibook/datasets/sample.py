@@ -238,14 +238,20 @@ def shuffled(ids: Iterable[str]) -> list[str]:
     return sorted(ids, key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
 
 
-def stratified_split(labels: Mapping[str, int], seed: int) -> dict[str, str]:
-    """Assign each id a split, with 70% of each class in "train", and 15% each in "val" and "test"."""
+def stratified_split(labels: Mapping[str, int], seed: int, test_share: float = 0.15) -> dict[str, str]:
+    """Assign each id a split: `test_share` of each class to "test", 15% to "val" and the rest to "train"."""
     from sklearn.model_selection import train_test_split  # slow to import, and few data sets need it
 
+    if not 0 < test_share < 0.85:
+        raise InputError(f"A test_share of {test_share} leaves a split empty. Choose one between 0 and 0.85.")
+
+    def parted(names: list[str], share: float) -> list[list[str]]:
+        classes = [labels[name] for name in names]
+        return train_test_split(names, test_size=share, stratify=classes, random_state=seed)
+
     try:
-        _, rest = train_test_split([*labels], test_size=0.3, stratify=[*labels.values()], random_state=seed)
-        rest_labels = [labels[name] for name in rest]
-        val, test = train_test_split(rest, test_size=0.5, stratify=rest_labels, random_state=seed)
+        _, rest = parted([*labels], test_share + 0.15)
+        val, test = parted(rest, test_share / (test_share + 0.15))
     except ValueError as error:
         raise InputError(f"{len(labels)} images are too few to split. Get the complete data set.") from error
     return dict.fromkeys(labels, "train") | dict.fromkeys(val, "val") | dict.fromkeys(test, "test")

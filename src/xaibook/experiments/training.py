@@ -20,7 +20,7 @@ from xaibook.experiments.classifying import predict, train_classifier
 from xaibook.experiments.context import Context
 from xaibook.experiments.shapley_fitting import fit_shapley
 from xaibook.experiments.studies import Outcome, Study
-from xaibook.models.model import Model, parameter_count
+from xaibook.models.model import Model, frozen_eval, fused, parameter_count
 from xaibook.models.vit_shapley import ShapleyViT
 from xaibook.seeding import derive_seed, global_seed
 
@@ -191,7 +191,9 @@ class Training(Study):
             "counts": {name: values.bincount(minlength=classes).tolist() for name, values in labels.items()},
             "history": history,
         }
-        return {"facts": facts, "predicted": predict(model, test_set).argmax(1), "weights": weights}
+        with frozen_eval(model):
+            predicted = predict(fused(model, train_set[0].image), test_set).argmax(1)
+        return {"facts": facts, "predicted": predicted, "weights": weights}
 
     def _train_explainer(self, context: Context, key: tuple[object, ...]) -> dict[str, Any]:
         classifier = context.outcome(replace(self, shapley=None))

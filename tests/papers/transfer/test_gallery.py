@@ -5,7 +5,7 @@ from helpers import small_cnn
 
 import xaibook as xb
 from xaibook.experiments.context import Context
-from xaibook.papers.transfer.gallery import GalleryStudy, decoded, encoded
+from xaibook.papers.gallery import GalleryStudy, decoded, encoded
 
 
 def test_a_stored_map_keeps_its_magnitudes_in_proportion():
@@ -16,7 +16,7 @@ def test_a_stored_map_keeps_its_magnitudes_in_proportion():
 
 def test_the_study_records_the_labels_map_and_passes_over_a_method_that_does_not_apply(monkeypatch):
     network = torch.nn.Sequential(small_cnn(), torch.nn.Linear(5, 1000)).eval()
-    monkeypatch.setattr("xaibook.papers.transfer.gallery.load_model", lambda _: xb.load_model(network))
+    monkeypatch.setattr("xaibook.papers.gallery.load_model", lambda _: xb.load_model(network))
     study = GalleryStudy(backbone="net", methods=[("saliency", {}), ("rollout", {})], n=2)
     rows = study.run(Context(torch.device("cpu"))).tables["maps"]
     photos = xb.load_dataset("photos")[:2]

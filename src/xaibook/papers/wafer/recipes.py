@@ -43,7 +43,7 @@ _SHAPES: dict[str, dict[str, _Settings]] = {
         "DenseNet": {"start": "densenet121.tv_in1k"},
     },
 }
-_FROM_IMAGENET = _SHAPES["paper"] | {
+_FROM_IMAGENET: dict[str, _Settings] = {
     "ViT": {"start": "deit_tiny_patch16_224.fb_in1k", "patch": 16, "dropout": 0},
     "Swin": {"start": "swin_tiny_patch4_window7_224.ms_in1k", "window": 7},
 }
@@ -51,7 +51,7 @@ _EXAMPLES = 4  # of each class
 
 
 def network(family: str, size: str) -> tuple[str, _Settings]:
-    """Return a family's wafer network, "narrow" or at the "paper"'s size, as `Chapter.train` takes it."""
+    """Return a family's wafer network, "narrow", "large" or the "paper"'s, as `Chapter.train` takes it."""
     if size not in _SHAPES:
         raise unknown("size", size, _SHAPES)
     return _NAMES[family], _SHAPES[size][family] | ({"head_dropout": 0} if size == "narrow" else {})
@@ -74,18 +74,25 @@ def recipe(family: str, steps: int, size: str = "narrow") -> _Settings:
     return shared | slow | {"monitor": "f1_macro"}
 
 
-def mvtec_network(family: str, *, pilot: bool) -> tuple[str, _Settings]:
-    """Return a family's network for MVTec AD: the paper's, from ImageNet weights, or a narrow `pilot`."""
-    if not pilot:
-        return _NAMES[family], _FROM_IMAGENET[family] | {"head_dropout": 0.5}
-    name, shape = network(family, "narrow")
-    return name, shape | ({"patch": 8} if family == "ViT" else {})
+def mvtec_network(family: str, *, pilot: bool, size: str = "paper") -> tuple[str, _Settings]:
+    """Return a family's network for MVTec AD: the paper's, from ImageNet weights, or a narrow `pilot`.
+
+    The CNNs start from torchvision's weights at the "paper"'s `size`, and otherwise from timm's.
+    """
+    if pilot:
+        name, shape = network(family, "narrow")
+        return name, shape | ({"patch": 8} if family == "ViT" else {})
+    shapes = _SHAPES["paper" if size == "paper" else "large"] | _FROM_IMAGENET
+    return _NAMES[family], shapes[family] | {"head_dropout": 0.5}
 
 
-def mvtec_recipe(family: str, steps: int) -> _Settings:
+def mvtec_recipe(family: str, steps: int, *, pilot: bool = True) -> _Settings:
     """Return a short training of so many steps or, for 0, the paper's recipe for MVTec AD."""
-    if steps:
+    if steps and pilot:
         return recipe(family, steps) | {"batch": 16}
+    if steps:
+        rate = 1e-3 if family in CNNS else 1e-4
+        return recipe(family, steps, "large") | {"batch": 16, "rate": rate, "decay": 0.05}
     schedule = {"epochs": 100, "rate": 3e-4 if family in CNNS else 1e-4, "schedule": "cosine"}
     return schedule | {"balance": "loss", "monitor": "f1_macro", "patience": 15, "mixed_precision": True}
 

@@ -1,8 +1,8 @@
-"""Small copies of a checkpoint's heatmaps, recorded so that a gallery of many checkpoints loads none."""
+"""Small copies of a network's heatmaps, recorded so that a gallery needs no weights."""
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,30 +23,41 @@ SHRINK = 2  # a page shows a map at about half its size
 
 @dataclass(frozen=True, kw_only=True)
 class GalleryStudy(Study):
-    """The magnitude of each method's map for the label of the first `n` packaged photos.
+    """The magnitude of each method's map of a few images.
 
     Its table `maps` has a row for each `sample` and `method` that applies, and `decoded` reads its `png`.
+
+    Attributes:
+        backbone: A checkpoint's name, which explains the label of the first `n` packaged photos. Or a trained
+            classifier, which explains its prediction for those of its own images that `ids` names.
+        methods: Pairs of a name and its settings.
     """
 
     kind = "gallery"
 
-    backbone: str
-    methods: Sequence[Sequence[Any]]  # pairs of a name and its settings
+    backbone: str | Mapping[str, Any]
+    methods: Sequence[Sequence[Any]]
     n: int = 1
+    ids: Sequence[str] = ()
 
     def datasets(self, context: Context) -> Sequence[Dataset]:
-        return [context.dataset("photos")[: self.n]]
+        if isinstance(self.backbone, str):
+            return [context.dataset("photos")[: self.n]]
+        return [context.dataset(self.backbone["dataset"], **self.backbone["options"]).only(list(self.ids))]
 
     def builds_on(self) -> dict[str, int]:
         return {f"method {name}": METHODS[name].version for name, _ in self.methods}
 
     def run(self, context: Context) -> Outcome:
-        model = load_model(self.backbone).to(context.device)
+        source = self.backbone
+        model = load_model(source) if isinstance(source, str) else context.outcome(source).model()
+        model.to(context.device)
         rows = []
         for photo in self.datasets(context)[0]:
+            target = photo.label if isinstance(source, str) else None
             for name, settings in self.methods:
                 try:
-                    maps = explain(model, photo.image[None], name, photo.label, seed=self.seed, **settings)
+                    maps = explain(model, photo.image[None], name, target, seed=self.seed, **settings)
                 except NotApplicable:
                     continue
                 rows.append({"sample": photo.id, "method": name, "png": encoded(maps[0].cpu().numpy())})
