@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal, Protocol
@@ -126,13 +126,18 @@ def fit(
     seed: int,
     label: str,
     progress: bool = True,
+    own_lrs: Iterable[
+        tuple[nn.Module, float]
+    ] = (),  # parts that follow AdamW at a learning rate of their own
 ) -> History:
     """Train `network`, leave it at its best epoch, and return each epoch's validation scores."""
     steps = config.epochs * config.steps
-    if config.optimiser == "muon":
-        optimiser: AdamW = Muon(network, config.lr, config.weight_decay)
-    else:
-        optimiser = AdamW(network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
+    optimiser = AdamW(network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
+    optimiser = Muon(network, config.lr, config.weight_decay) if config.optimiser == "muon" else optimiser
+    for part, lr in own_lrs:
+        for group in optimiser.param_groups:
+            group["params"] = [weight for weight in group["params"] if weight not in {*part.parameters()}]
+        optimiser.add_param_group({"params": [*part.parameters()], "lr": lr})
     schedule = _schedule(optimiser, config)
     state: State = {"network": network, "optimiser": optimiser, "schedule": schedule}
     state |= {"history": [], "best": None}
@@ -181,8 +186,9 @@ def _schedule(optimiser: Optimizer, config: TrainConfig) -> Any:  # the plateau'
     if config.schedule == "cosine":
         return lr_scheduler.CosineAnnealingLR(optimiser, config.epochs)
     steps = config.epochs * config.steps
+    peaks = [group["lr"] for group in optimiser.param_groups]
     # torch divides by zero if the warm-up is exactly one step long.
-    return lr_scheduler.OneCycleLR(optimiser, config.lr, steps, pct_start=0.1 if steps != 10 else 0.2)
+    return lr_scheduler.OneCycleLR(optimiser, peaks, steps, pct_start=0.1 if steps != 10 else 0.2)
 
 
 def _epochs_since_best(history: History, config: TrainConfig) -> float:
@@ -201,9 +207,8 @@ class Muon(AdamW):
         layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
         # The last layer is the classifier, whose rows have no reason to move at right angles.
         matrices = [layer.weight for layer in layers[:-1] if getattr(layer, "groups", 1) == 1]
-        rest = [weight for weight in network.parameters() if not any(weight is other for other in matrices)]
-        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": rest}]
-        super().__init__(groups, lr, weight_decay=weight_decay, fused=True)
+        rest = [weight for weight in network.parameters() if weight not in {*matrices}]
+        super().__init__([{"params": matrices}, {"params": rest}], lr, weight_decay=weight_decay, fused=True)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -4,13 +4,13 @@ attention over its maps, and their fusion, as in its paper, in its code and in o
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise, product
 from typing import Literal
 
 import torch
 from timm.layers import Attention, Mlp
 from torch import Tensor, nn
-from torch.nn.functional import grid_sample, interpolate, pad
+from torch.nn.functional import interpolate, pad
 
 from xaibook.errors import InputError
 from xaibook.models.model import parameter_count
@@ -63,7 +63,10 @@ class Encoder(nn.Module):
 
 
 class Noise(nn.Module):
-    """Maps of the encoder's shapes that never saw the image: drawn anew in training, and fixed in tests."""
+    """Maps of the encoder's shapes that never saw the image: drawn anew in training, and fixed in tests.
+
+    A batch's images share one draw, so each map is (1, side, side, D).
+    """
 
     def __init__(self, side: int, width: int) -> None:
         super().__init__()
@@ -73,8 +76,7 @@ class Noise(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         generator = None if self.training else torch.Generator().manual_seed(0)
         noise = [torch.randn(side, side, self.levels.shape[1], generator=generator) for side in self.sides]
-        maps = [cells.to(level) + level for cells, level in zip(noise, self.levels, strict=True)]
-        return [cells.expand(len(images), -1, -1, -1) for cells in maps]
+        return [cells.to(level)[None] + level for cells, level in zip(noise, self.levels, strict=True)]
 
 
 def _unit(inputs: int, outputs: int, stride: int) -> nn.Module:
@@ -122,19 +124,41 @@ class DeformableAttention(nn.Module):
         return places, weights.unflatten(3, self.shape[1:])
 
     def forward(self, queries: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        """Attend from (B, N, D) queries to a (B, side, side, D) map for each level."""
-        places, weights = self.sampling(queries, [cells.shape[1] for cells in maps])
-        # From here on, each head is one entry of the batch.
-        grids = (2 * places - 1).transpose(1, 2).flatten(0, 1)
-        weights = weights.transpose(1, 2).flatten(0, 1)
-        sums = []
-        for level, cells in enumerate(maps):
-            values = self.values(cells).permute(0, 3, 1, 2).unflatten(1, (self.shape[0], -1)).flatten(0, 1)
-            # With the queries innermost, the sum over points adds whole rows.
-            grid = grids[:, :, level].transpose(1, 2).contiguous()
-            sampled = grid_sample(values.to(grid.dtype), grid, align_corners=False)
-            sums.append((sampled * weights[:, None, :, level].transpose(2, 3).contiguous()).sum(2))
-        return self.output(torch.stack(sums).sum(0).view(len(queries), -1, queries.shape[1]).transpose(1, 2))
+        """Attend from (B, N, D) queries to a (B or 1, side, side, D) map for each level."""
+        sides = [cells.shape[1] for cells in maps]
+        places, weights = (part.transpose(1, 2) for part in self.sampling(queries, sides))
+        values = self.values(torch.cat([cells.flatten(1, 2) for cells in maps], 1))
+        values = values.unflatten(2, (self.shape[0], -1)).transpose(1, 2)
+        cells, shares = bilinear_cells(places, sides)
+        shares = (shares * weights[:, :, :, None]).to(values.dtype)
+        # A CPU applies a matrix from queries to cells several times faster than it runs `grid_sample`,
+        # provided that the matrix is one image's, and so stays in its cache.
+        images = zip(
+            cells.flatten(3), shares.flatten(3), values.expand(len(queries), -1, -1, -1), strict=True
+        )
+        shape = *places.shape[1:3], values.shape[2]
+        read = [own.new_zeros(shape).scatter_add_(2, index, share) @ own for index, share, own in images]
+        return self.output(torch.stack(read).transpose(1, 2).flatten(2))
+
+
+def bilinear_cells(places: Tensor, sides: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Find the four cells around each of (..., levels, points, 2) `places`, and their bilinear shares.
+
+    Both are (..., 4, levels, points). Cells are numbered through all the maps. One outside has no share.
+    """
+    side = places.new_tensor(sides)[:, None].expand(places.shape[-3:-1]).flatten()
+    first = places.new_tensor([0, *accumulate(n**2 for n in sides[:-1])]).repeat_interleave(places.shape[-2])
+
+    def neighbours(axis: int) -> list[tuple[Tensor, Tensor]]:
+        position = places[..., axis].flatten(-2) * side - 0.5
+        below = position.detach().floor()
+        pairs = (below, 1 + below - position), (below + 1, position - below)
+        return [(inside := at.clamp(min=0).minimum(side - 1), share * (inside == at)) for at, share in pairs]
+
+    corners = list(product(neighbours(1), neighbours(0)))
+    cells = torch.stack([first + row * side + column for (row, _), (column, _) in corners], -2).long()
+    shares = torch.stack([down * across for (_, down), (_, across) in corners], -2)
+    return cells.unflatten(-1, places.shape[-3:-1]), shares.unflatten(-1, places.shape[-3:-1])
 
 
 class Fusion(nn.Module):
@@ -208,6 +232,9 @@ class PaperFusion(Normed):
     def term(self, patches: Tensor, images: Tensor) -> Tensor:
         return self.reader(patches, images)
 
+    def sampling(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return self.reader.sampling(tokens[:, self.prefix :])
+
 
 class CodeFusion(Scaled):
     r""":math:`(1 + \psi)\, x + \psi\, I \odot \mathrm{MSDA}` on all tokens, with I from 0.
@@ -226,6 +253,10 @@ class CodeFusion(Scaled):
         attended = self.reader(tokens[:, : tokens.shape[1] - self.prefix], images)
         return pad(self.psi * self.gate * attended, (0, 0, 0, self.prefix))
 
+    def sampling(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        places, weights = self.reader.sampling(tokens[:, : tokens.shape[1] - self.prefix])
+        return places.roll(-self.prefix, 1), pad(weights[:, self.prefix :], (0, 0) * 3 + (0, self.prefix))
+
 
 class MlpFusion(Fusion):
     r""":math:`x + \psi\, g(c)`, where g is an MLP from the pyramid's cells to the tokens.
@@ -240,7 +271,7 @@ class MlpFusion(Fusion):
 
     def added(self, tokens: Tensor, images: Tensor) -> Tensor:
         cells = torch.cat([level.flatten(1, 2) for level in self.pyramid(images)], 1)
-        return self.psi * self.mix(cells.transpose(1, 2)).transpose(1, 2)
+        return self.psi * self.mix(cells.transpose(1, 2)).transpose(1, 2).expand_as(tokens)
 
 
 class SelfAttentionFusion(Normed):

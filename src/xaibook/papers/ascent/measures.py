@@ -38,7 +38,7 @@ def concept_rates(attention: Tensor, truth: Tensor) -> dict[str, Tensor]:
         annotated = target.any(-1).nonzero()[:, 0]
         counts = target[annotated].sum(-1)
         # Every row's k-th largest value, for each annotated row's k.
-        boundary = rows.sort(descending=True).values[:, counts.long() - 1].T[..., None]
+        boundary = rows.topk(int(max(counts.tolist(), default=0))).values[:, counts.long() - 1].T[..., None]
         above = rows > boundary
         tied = rows == boundary
         share = (counts[:, None] - above.sum(-1)) / tied.sum(-1)
@@ -50,6 +50,13 @@ def concept_rates(attention: Tensor, truth: Tensor) -> dict[str, Tensor]:
         fpr = (true - true_hits) / (len(annotated) * rows.shape[1] - true)
         rates.append(torch.stack([true_hits / true, fpr, chance / true, hits.mean(1).sum() / true]))
     return dict(zip(("tpr", "fpr", "chance", "misplaced"), torch.stack(rates).T, strict=True))
+
+
+def concept_tpr(output: ConceptOutput, truth: ConceptTargets) -> Tensor:
+    """Return each image's TPR of its spatial concepts or, if the model has none, of its global ones."""
+    if output.patches.shape[-1]:
+        return concept_rates(output.patches.cpu(), truth.patches.cpu())["tpr"]
+    return concept_rates(output.image[:, None].cpu(), truth.image[:, None].cpu())["tpr"]
 
 
 def patch_rates(attention: Tensor, truth: Tensor) -> dict[str, Tensor]:

@@ -14,7 +14,15 @@ from xaibook.errors import InputError, NotApplicable, describe
 from xaibook.models.hub import DINO, load_dino
 from xaibook.models.loading import ModelLike, load_model
 from xaibook.models.model import Model, frozen_eval
-from xaibook.papers.ascent.fusion import Encoder, Form, Noise, PaperFusion, PyramidSource, make_fusion
+from xaibook.papers.ascent.fusion import (
+    CodeFusion,
+    Encoder,
+    Form,
+    Noise,
+    PaperFusion,
+    PyramidSource,
+    make_fusion,
+)
 from xaibook.papers.ascent.heads import AttentionHead, BottleneckHead, ConceptOutput, ConceptTargets
 
 Head = Literal["attention", "bottleneck"]
@@ -131,10 +139,11 @@ class ConceptModel(nn.Module):
 
         Returns:
             The (B, N, heads, levels, points, 2) places in shares of the width and height, and their weights.
+            In the code's form, each patch reads around its successor, and the last has no weight.
         """
-        if not isinstance(self.fusion, PaperFusion):
-            raise NotApplicable('Sampling points by patch are those of fusion="paper".')
-        return self.fusion.reader.sampling(self.tokens(images)[:, self.prefix :])
+        if not isinstance(self.fusion, PaperFusion | CodeFusion):
+            raise NotApplicable('Sampling points by patch are those of fusion="paper" and "code".')
+        return self.fusion.sampling(self.tokens(images))
 
     def _probe(self, channels: int, side: int) -> Tensor:
         try:

@@ -21,12 +21,12 @@ from xaibook.experiments.context import Context, Recheck
 from xaibook.experiments.studies import Outcome, Study, Tables
 from xaibook.experiments.training import SPLITS, Training, rounded_weights
 from xaibook.models.devices import fast_in_bf16
-from xaibook.models.fitting import Schedule, TrainConfig, fit
+from xaibook.models.fitting import Optimiser, Schedule, TrainConfig, fit
 from xaibook.models.model import parameter_count
 from xaibook.papers.ascent.batches import Feed, View, concept_targets
-from xaibook.papers.ascent.fusion import Form, PyramidSource
+from xaibook.papers.ascent.fusion import DeformableAttention, Form, Normed, PyramidSource
 from xaibook.papers.ascent.heads import BottleneckHead
-from xaibook.papers.ascent.measures import VIEWS, score_images
+from xaibook.papers.ascent.measures import VIEWS, concept_tpr, score_images
 from xaibook.papers.ascent.model import ConceptModel, Head, load_backbone
 from xaibook.seeding import derive_seed, global_seed
 from xaibook.store.snapshots import Snapshots
@@ -61,12 +61,16 @@ class ConceptStudy(Study):
     stem: int = 64
     encoder_side: int | None = None
     heads: int | None = None
+    matched_norm: bool = False
 
     epochs: int = 50
     warm_up: int | None = 10
     steps: int | None = None
     batch: int = 32
+    optimiser: Optimiser = "adamw"
     rate: float = 5e-5
+    offset_rate: float | None = None
+    monitor: Literal["likelihood", "tpr"] = "likelihood"
     concept_weight: float = 1.0
     sparsity_weight: float = 0.5
     augment: Literal["none", "flip", "flip_and_turn"] = "flip_and_turn"
@@ -97,7 +101,12 @@ class ConceptStudy(Study):
 
     def run(self, context: Context) -> Outcome:
         train_set, val_set, *test_sets = self.datasets(context)
-        if not self.frozen:  # which holds its images anyway
+        if self.frozen:  # seeds and variants follow each other, and each would decode every image again
+            train_set, val_set, *test_sets = (
+                context.remember(("concept images", place), (data.read, data.ids), data.loaded)
+                for place, data in enumerate([train_set, val_set, *test_sets])
+            )
+        else:
             train_set, val_set = map(keeping_resized, (train_set, val_set))
         channels, side, _ = train_set[0].image.shape
         vocabulary = train_set.vocabulary
@@ -181,6 +190,10 @@ class ConceptStudy(Study):
         self, model: ConceptModel, train_set: Feed, val_set: Feed, snapshots: Snapshots
     ) -> list[dict[str, float]]:
         steps = self.steps or math.ceil(len(train_set) / self.batch)
+        if self.matched_norm and isinstance(model.fusion, Normed):
+            count = min(len(train_set), self.batch)
+            patches = train_set.batch(range(count), [View()] * count).tokens[:, model.prefix :]
+            nn.init.constant_(model.fusion.norm.weight, float(patches.detach().std(2).mean()))
         if isinstance(model.head, BottleneckHead):
             present = [
                 concept_targets([sample], train_set.vocabulary, 1)[0].present for sample in train_set.samples
@@ -215,10 +228,14 @@ class ConceptStudy(Study):
             for indices in torch.arange(len(val_set)).split(self.batch):
                 with precision():
                     batch = val_set.batch(indices.tolist(), [View()] * len(indices))
-                    outputs.append((model(batch.images, batch.tokens).logits.float(), batch.labels))
-            logits, labels = map(torch.cat, zip(*outputs, strict=True))
-            accuracy = (logits.argmax(1) == labels).float().mean().item()
-            return {"likelihood": -cross_entropy(logits, labels).item(), "accuracy": accuracy}
+                    output = model(batch.images, batch.tokens)
+                outputs.append((output.logits.float(), batch.labels, concept_tpr(output, batch.truth)))
+            logits, labels, tprs = map(torch.cat, zip(*outputs, strict=True))
+            return {
+                "likelihood": -cross_entropy(logits, labels).item(),
+                "accuracy": (logits.argmax(1) == labels).float().mean().item(),
+                "tpr": tprs.nanmean().nan_to_num().item(),
+            }
 
         trained: nn.Module = model
         if self.frozen:  # which keeps the backbone in evaluation mode, and out of the checkpoints
@@ -226,18 +243,15 @@ class ConceptStudy(Study):
             trained = nn.ModuleDict({"head": model.head, "fusion": model.fusion})
             trained.register_parameter("pool", model.pool)
         schedule: Schedule = "one_cycle" if self.warm_up is None else "cosine"
-        config = TrainConfig(
-            self.epochs,
-            steps,
-            self.rate,
-            WEIGHT_DECAY,
-            schedule,
-            "likelihood",
-            None,
-            warm_up=self.warm_up or 0,
-        )
+        recipe = self.epochs, steps, self.rate, WEIGHT_DECAY, schedule, self.monitor
+        config = TrainConfig(*recipe, None, optimiser=self.optimiser, warm_up=self.warm_up or 0)
+        # Muon spares only a network's last layer, which is not the head's once there is a fusion.
+        own_lrs: list[tuple[nn.Module, float]] = [(model.head, self.rate)] * (self.optimiser == "muon")
+        if self.offset_rate:
+            layers = [layer for layer in model.modules() if isinstance(layer, DeformableAttention)]
+            own_lrs += [(layer.offsets, self.offset_rate) for layer in layers]
         label = f"{self.head} head, fusion {self.fusion} (seed {self.seed})"
-        return fit(trained, config, loss, validate, snapshots, seed=self.seed, label=label)
+        return fit(trained, config, loss, validate, snapshots, seed=self.seed, label=label, own_lrs=own_lrs)
 
     def _view(self, draws: random.Random) -> View:
         flip = self.augment != "none" and draws.random() < 0.5
