@@ -43,6 +43,11 @@ _SHAPES: dict[str, dict[str, _Settings]] = {
         "DenseNet": {"start": "densenet121.tv_in1k"},
     },
 }
+SIZES = {  # the CNNs and the transformers, in words
+    "narrow": ("narrowed, from scratch", "narrowed, and shallower"),
+    "large": ("full size, from timm's ImageNet weights", "full depth; a third (ViT) or half (Swin) as wide"),
+    "paper": ("full size, from torchvision's ImageNet weights", "full size"),
+}
 _FROM_IMAGENET: dict[str, _Settings] = {
     "ViT": {"start": "deit_tiny_patch16_224.fb_in1k", "patch": 16, "dropout": 0},
     "Swin": {"start": "swin_tiny_patch4_window7_224.ms_in1k", "window": 7},
