@@ -1,12 +1,15 @@
-"""What the two ASCENT-ViT chapters share: the settings that their parameters stand for, and one training."""
+"""What the two ASCENT-ViT chapters share: the settings that their parameters stand for, and the training."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xaibook.experiments.studies import Outcome
 
 if TYPE_CHECKING:
     from xaibook.publish.chapter import Chapter
+
+MOST_WIDENINGS = 8  # of a search's grid
+_WITH_OFFSETS = ("paper", "code")
 
 
 def shared_settings(chapter: "Chapter") -> dict[str, Any]:
@@ -28,9 +31,10 @@ def shared_settings(chapter: "Chapter") -> dict[str, Any]:
         "backbone": backbone,
         "frozen": p.frozen,
         "stem": p.stem,
-        "heads": None if p.heads == 16 else p.heads,
+        "heads": None if p.heads in (0, 16) else p.heads,
         "epochs": p.epochs,
         "warm_up": p.warm_up or None,
+        "monitor": p.monitor,
     }
 
 
@@ -42,3 +46,46 @@ def train_seeds(
         chapter.study("concept_model", seed=seed, keep=keep and not place, **settings)
         for place, seed in enumerate(seeds)
     ]
+
+
+class Tuned(NamedTuple):
+    """A model's `runs`, one a seed, at the learning `rate` that did best among the first seed's `tried`."""
+
+    runs: list[Outcome]
+    rate: float
+    tried: dict[float, Outcome]
+
+
+def best_epoch(run: Outcome) -> dict[str, float]:
+    """Return the validation scores of the epoch whose weights a run kept."""
+    return max(run.facts["history"], key=lambda epoch: epoch[run.study.monitor])
+
+
+def tune(
+    chapter: "Chapter",
+    settings: Mapping[str, Any],
+    rates: Sequence[float],
+    seeds: Sequence[int],
+    *,
+    keep: bool = False,
+) -> Tuned:
+    """Choose a learning rate on the validation images with the first seed, and then train every seed at it.
+
+    While the best of several `rates` is at an edge of the grid, the grid grows there by a factor of two.
+    Any sampling offsets learn at the chapter's `offset_share` of the rate.
+    """
+
+    def at(rate: float) -> dict[str, Any]:
+        share = chapter.parameters.offset_share
+        own = settings.get("fusion", "paper") in _WITH_OFFSETS and share != 1
+        return {**settings, "rate": rate, "offset_rate": round(share * rate, 12) if own else None}
+
+    tried: dict[float, Outcome] = {}
+    untried = list(rates)
+    while untried:
+        tried |= {rate: train_seeds(chapter, at(rate), seeds[:1])[0] for rate in untried}
+        best = max(tried, key=lambda rate: best_epoch(tried[rate])[tried[rate].study.monitor])
+        beyond = {min(tried): best / 2, max(tried): best * 2}
+        may_grow = 1 < len(tried) < len(rates) + MOST_WIDENINGS
+        untried = [beyond[best]] if best in beyond and may_grow else []
+    return Tuned(train_seeds(chapter, at(best), seeds, keep=keep), best, dict(sorted(tried.items())))
