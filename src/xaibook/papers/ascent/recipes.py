@@ -3,13 +3,34 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from xaibook.errors import InputError
 from xaibook.experiments.studies import Outcome
+from xaibook.report.names import checkpoint_title, dataset_title
+from xaibook.report.tables import Table, table
 
 if TYPE_CHECKING:
     from xaibook.publish.chapter import Chapter
 
 MOST_WIDENINGS = 8  # of a search's grid
 _WITH_OFFSETS = ("paper", "code")
+
+
+def needed_data(chapter: "Chapter") -> str | tuple[str, dict[str, Any]]:
+    """Name the data set with spatial concepts, as `Chapter.needs` takes it."""
+    p = chapter.parameters
+    chosen = {"classes": [int(label) for label in p.classes] or None, "attributes": p.attributes}
+    return ("cub", chosen) if p.data == "cub" else p.data
+
+
+def described(run: Outcome) -> dict[str, str]:
+    """Say in words what a run on spatial concepts had: its `data`, `labels` and `backbone`."""
+    study = run.study
+    backbone = checkpoint_title(study.backbone) if isinstance(study.backbone, str) else "small ViT"
+    return {
+        "data": f"{dataset_title(study.data)}, {len(run.facts['classes'])} classes",
+        "labels": f"{'per-image' if run.facts['per_image'] else 'class-level'} concepts",
+        "backbone": f"{'frozen' if study.frozen else 'fine-tuned'} {backbone}",
+    }
 
 
 def shared_settings(chapter: "Chapter") -> dict[str, Any]:
@@ -80,6 +101,8 @@ def tune(
         own = settings.get("fusion", "paper") in _WITH_OFFSETS and share != 1
         return {**settings, "rate": rate, "offset_rate": round(share * rate, 12) if own else None}
 
+    if not rates:
+        raise InputError("Give at least one learning rate to try.")
     tried: dict[float, Outcome] = {}
     untried = list(rates)
     while untried:
@@ -89,3 +112,17 @@ def tune(
         may_grow = 1 < len(tried) < len(rates) + MOST_WIDENINGS
         untried = [beyond[best]] if best in beyond and may_grow else []
     return Tuned(train_seeds(chapter, at(best), seeds, keep=keep), best, dict(sorted(tried.items())))
+
+
+def search_table(searches: Mapping[str, Tuned], caption: str) -> Table:
+    """Tabulate each model's validation TPR and accuracy at the rates that it tried, and tick its choice."""
+
+    def cell(search: Tuned, rate: float) -> str | None:
+        if rate not in search.tried:
+            return None
+        epoch = best_epoch(search.tried[rate])
+        return f"{100 * epoch['tpr']:.1f} ({100 * epoch['accuracy']:.0f})" + " ✓" * (rate == search.rate)
+
+    rates = sorted({rate for search in searches.values() for rate in search.tried})
+    rows = [[f"{rate:g}", *(cell(search, rate) for search in searches.values())] for rate in rates]
+    return table(rows, ["Learning rate", *searches], caption)
