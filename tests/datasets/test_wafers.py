@@ -243,6 +243,16 @@ def test_mvtec_pools_its_categories_into_good_and_defective(tmp_path, between):
     assert [(len(each), sum(each.all_labels())) for each in parts] == [(42, 14), (9, 3), (9, 3), (20, 20)]
 
 
+def test_mvtec_holds_out_the_asked_share_of_its_defects(tmp_path):
+    for category in ("leather", "screw"):
+        write_mvtec(tmp_path, category, "RGB")
+    parts = [xb.load_dataset("mvtec", root=tmp_path, split=part, test_share=0.35) for part in PARTS]
+    assert [(len(each), sum(each.all_labels())) for each in parts] == [(30, 10), (9, 3), (21, 7)]
+    assert len({name for part in parts for name in part.ids}) == 60
+    with pytest.raises(xb.XaibookError, match="leaves a split empty"):
+        xb.load_dataset("mvtec", root=tmp_path, split="test", test_share=0.9)
+
+
 def test_beside_unmasked_images_every_masked_one_is_held_out(tmp_path):
     write_mvtec(tmp_path / "data/mvtec", "leather", "RGB")
     write_mvtec(tmp_path / "data/mvtec-unmasked", "hazelnut", "RGB", masks=False)

@@ -100,7 +100,7 @@ def test_a_diverged_run_says_so_and_progress_shows(capsys):
     assert "Training a line" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("balance", "rare_share"), [("draws", 1 / 4), ("loss", 1 / 82)])
+@pytest.mark.parametrize(("balance", "rare_share"), [("draws", 1 / 4), ("both", 1 / 4), ("loss", 1 / 82)])
 def test_how_often_a_rare_class_is_drawn(balance, rare_share):
     labels, drawn = {str(number): int(number < 2) for number in range(164)}, Counter()
 
@@ -121,14 +121,55 @@ def test_how_often_a_rare_class_is_drawn(balance, rare_share):
     assert history[0]["balanced_accuracy"] == 1
 
 
+@pytest.mark.parametrize(("balance", "share"), [("draws", 1 / 4), ("both", 1 / 2), ("loss", 1 / 2)])
+def test_class_weights_give_a_rare_class_half_of_the_loss(balance, share):
+    """The images are all alike, so the best answer is each class's share of the weight."""
+    labels = {str(number): int(number < 2) for number in range(164)}
+    data = Dataset(
+        "", list(labels), lambda name: xb.Sample(name, torch.zeros(1, 1, 1), labels[name]), labels=labels
+    )
+    network = nn.Sequential(nn.Flatten(), nn.Linear(1, 2))
+    options = {"steps": 60, "batch": 164, "rate": 0.2, "decay": 0, "balance": balance, "augment": "none"}
+    train_classifier(network, data, data, Snapshots(), 0, "", False, **options)
+    assert network(torch.zeros(1, 1)).softmax(1)[0, 1].item() == pytest.approx(share, abs=0.04)
+
+
+@pytest.mark.parametrize("schedule", ["one_cycle", "cosine"])
+@pytest.mark.parametrize("optimiser", ["adamw", "muon"])
+def test_a_part_can_have_a_learning_rate_of_its_own(schedule, optimiser):
+    """Under a constant gradient, Adam moves a weight by the sum of its learning rates."""
+    network = nn.ModuleList(nn.Linear(1, 1) for _ in range(3))
+    before = [layer.weight.item() for layer in network]
+    config = TrainConfig(1, 20, 0.1, 0, schedule, "score", None, optimiser=optimiser)
+
+    def loss(step):
+        return sum(layer.weight.sum() for layer in network)
+
+    fit(
+        network,
+        config,
+        loss,
+        lambda: {"score": 0},
+        Snapshots(),
+        seed=0,
+        label="",
+        own_lrs=[(network[0], 0.01)],
+    )
+    own, _, usual = (start - layer.weight.item() for start, layer in zip(before, network, strict=True))
+    assert own / usual == pytest.approx(0.1, rel=1e-3)
+
+
 @pytest.mark.parametrize("native", [True, False])
 def test_a_gpu_that_only_emulates_bf16_trains_in_fp32(monkeypatch, native):
     class OnCuda(nn.Linear):
         def parameters(self):
             return iter([SimpleNamespace(device=torch.device("cuda"))])
 
-    def autocast(device, dtype, enabled):
-        raise StopIteration(enabled)
+    def autocast(device, dtype):
+        raise StopIteration(True)
+
+    def stacked(images, device):
+        raise StopIteration(False)
 
     monkeypatch.setattr(
         "torch.cuda.is_bf16_supported", lambda including_emulation=True: native or including_emulation
@@ -136,6 +177,7 @@ def test_a_gpu_that_only_emulates_bf16_trains_in_fp32(monkeypatch, native):
     monkeypatch.setattr("xaibook.experiments.classifying.predict", lambda *_: torch.zeros(1, 1))
     monkeypatch.setattr("xaibook.experiments.classifying.fit", lambda _, __, loss, *given, **named: loss(0))
     monkeypatch.setattr("torch.autocast", autocast)
+    monkeypatch.setattr("xaibook.experiments.classifying._stacked", stacked)
     data = Dataset("", ["a"], lambda name: xb.Sample(name, torch.zeros(1, 2, 2), 0), labels={"a": 0})
     with pytest.raises(StopIteration) as asked:
         train_classifier(OnCuda(4, 1), data, data, Snapshots(), 0, "", False, mixed_precision=True)

@@ -11,7 +11,7 @@ from xaibook import paths, report
 from xaibook.errors import DataMissing, WeightsUnavailable
 from xaibook.experiments.context import Context
 from xaibook.experiments.runs import LiveRun, Replay
-from xaibook.experiments.studies import make_study, recorded_outcomes
+from xaibook.experiments.studies import make_study
 from xaibook.experiments.training import make_training
 from xaibook.experiments.verify import verify
 from xaibook.papers.ascent.batches import Feed, View
@@ -20,6 +20,7 @@ from xaibook.papers.ascent.model import ConceptModel
 from xaibook.papers.ascent.study import ConceptStudy
 from xaibook.publish.notebooks import chapters
 from xaibook.store.recording import Recording, read_recording
+from xaibook.store.studies import StoredStudy, to_recording
 
 CPU = torch.device("cpu")
 PLANTED = {"concepts": True, "copies": 1}
@@ -93,19 +94,16 @@ def test_verify_recomputes_kept_studies_and_finds_a_wrong_row(tmp_path, monkeypa
 
 
 def test_a_recorded_study_answers_only_for_the_labels_that_it_read():
-    replay = Replay(read_recording(paths.results_dir() / "ascent_controls"), "the command")
-    left_open = next(
-        each.study
-        for each in recorded_outcomes(replay.recording).values()
-        if getattr(each.study, "data", "") == "cub"
-    )
+    def asking_for(**options):
+        return make_study("concept_model", {"options": options})
 
-    def asking_for(attributes):
-        return replace(left_open, options=left_open.options | {"attributes": attributes})
-
-    assert replay.study(asking_for("per_class"), False) is replay.study(left_open, False)
+    stored = StoredStudy({"images": pd.DataFrame({"sample": ["1"]})}, {"per_image": False}, None)
+    tables, files = to_recording({asking_for().key(): stored})
+    recording = read_recording(paths.results_dir() / "primer")
+    replay = Replay(replace(recording, tables=recording.tables | tables, files=files), "the command")
+    assert replay.study(asking_for(attributes="per_class"), False) is replay.study(asking_for(), False)
     with pytest.raises(xb.XaibookError, match="lack the concept_model study"):
-        replay.study(asking_for("per_image"), False)
+        replay.study(asking_for(attributes="per_image"), False)
 
 
 def test_verify_fails_if_it_can_check_no_study(tmp_path):
@@ -151,6 +149,33 @@ def test_only_an_unfrozen_backbone_changes(frozen):
     outcome = uncached(study)
     before = study._build(outcome.facts, Context(CPU)).backbone.fingerprint()
     assert (study.rebuild(outcome).backbone.fingerprint() == before) == frozen
+
+
+def test_the_offsets_learn_at_their_own_rate():
+    def moved(**changes):
+        return cached(planted_study(**changes)).model().fusion.reader.attention.offsets.weight.abs().mean()
+
+    assert 0 < moved(offset_rate=1e-4) < moved() / 20
+
+
+def test_a_matched_norm_starts_at_the_scale_of_the_tokens(monkeypatch):
+    tokens = ConceptModel.tokens
+    monkeypatch.setattr(ConceptModel, "tokens", lambda *given: 3 * tokens(*given))
+    study = planted_study(psi=0.0, rate=1e-9, matched_norm=True)
+    model, image = cached(study).model(), study.datasets(Context(CPU))[0][0].image[None]
+    before = model.tokens(image)
+    assert model.fusion.joined(before, 0 * before).std().item() == pytest.approx(
+        before.std().item(), rel=0.05
+    )
+
+
+def test_the_validation_tpr_is_the_tests_measure_on_the_kept_epoch():
+    study = planted_study(fusion="none", monitor="tpr", epochs=6, mixed_precision=False, n_val=30)
+    outcome = cached(study)
+    rows = score_images(Feed(study.datasets(Context(CPU))[1], outcome.model()), 0, seed=0)
+    assert rows["tpr"].mean() == pytest.approx(
+        max(each["tpr"] for each in outcome.facts["history"]), abs=1e-3
+    )
 
 
 def test_cached_tokens_are_the_backbones_own_for_each_view(monkeypatch):

@@ -82,12 +82,11 @@ def test_the_controls_paper_profile_has_the_published_recipe():
 
 
 @pytest.mark.parametrize("profile", ["quick", "book", "paper"])
-def test_both_chapters_train_the_same_networks(profile):
+def test_the_controls_train_the_networks_of_the_live_examples(profile):
     controls = run_training_cells("wafer_controls", Planned, profile=profile)["models"]
-    models = run_training_cells("wafer", Planned, most=1, profile=profile)["models"]
+    live = run_training_cells("wafer", Planned, most=1, profile=profile)["live"]
     for family in ("ViT", "ResNet+CBAM"):
-        renamed = [vars(each) | {"title": family} for each in controls["binary", family]]
-        assert renamed == list(map(vars, models[family]))
+        assert vars(controls["binary", family][0]) | {"title": family} == vars(live[family])
 
 
 def recorded_networks():
@@ -104,6 +103,14 @@ def test_the_recorded_networks_keep_the_papers_grids():
         "DenseNet": "features.denseblock4",
     }.items():
         assert_grid(recorded[f"{family} (seed 42)"].model(), "grad_cam", {"layer": layer}, 2)
+
+
+def test_the_recorded_cnns_have_the_papers_size_and_their_weights_are_not_kept():
+    recorded = recorded_networks()
+    for family in recipes.CNNS:
+        large = recorded[f"{family}, large (seed 42)"]
+        assert large.facts["parameters"] == report.published("wafer", "parameters")[family, ""]
+        assert not large.has_weights
 
 
 def test_swins_insertion_area_is_what_the_grad_cam_library_and_a_plain_loop_give():

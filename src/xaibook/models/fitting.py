@@ -1,4 +1,4 @@
-"""Training for any task: the one loop, `fit` with its epochs and validation, and aids for small ViTs."""
+"""Training for any task: the one loop, `fit` with its epochs and validation, and the optimiser Muon."""
 
 import copy
 import math
@@ -9,8 +9,6 @@ from types import SimpleNamespace
 from typing import Any, Literal, Protocol
 
 import torch
-from timm.layers import build_sincos2d_pos_embed
-from timm.models import VisionTransformer
 from timm.optim.muon import zeropower_via_newtonschulz
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer, lr_scheduler
@@ -132,8 +130,10 @@ def fit(
 ) -> History:
     """Train `network`, leave it at its best epoch, and return each epoch's validation scores."""
     steps = config.epochs * config.steps
-    optimiser = AdamW(network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
-    optimiser = Muon(network, config.lr, config.weight_decay) if config.optimiser == "muon" else optimiser
+    if config.optimiser == "muon":
+        optimiser: AdamW = Muon(network, config.lr, config.weight_decay)
+    else:
+        optimiser = AdamW(network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
     for part, lr in own_lrs:
         for group in optimiser.param_groups:
             group["params"] = [weight for weight in group["params"] if weight not in {*part.parameters()}]
@@ -224,12 +224,3 @@ class Muon(AdamW):
             weight.sub_(update.reshape(weight.shape), alpha=0.2 * group["lr"] * max(matrix.shape) ** 0.5)
             weight.grad = None  # so that AdamW passes over it
         super().step()
-
-
-def init_with_waves(vit: VisionTransformer) -> VisionTransformer:
-    """Help a small ViT to learn in a short run, by sinusoidal positions and larger patch weights."""
-    assert vit.pos_embed is not None
-    vit.pos_embed.data[0, 1:] = build_sincos2d_pos_embed(vit.patch_embed.grid_size, vit.embed_dim, 100) / 2
-    kernels = vit.patch_embed.proj.weight
-    nn.init.normal_(kernels, std=kernels[0].numel() ** -0.5)
-    return vit

@@ -196,6 +196,12 @@ def test_sampling_starts_around_each_patchs_middle():
     torch.testing.assert_close(weights, torch.full((1, 16, 16, 3, 4), 1 / 12))
 
 
+def test_in_the_codes_form_a_patch_samples_around_its_successor():
+    places, weights = build(fusion="code").sampling(torch.rand(1, 3, 64, 64))
+    torch.testing.assert_close(places[0, 6].mean((0, 1, 2)), torch.tensor([3.5, 1.5]) / 4)
+    torch.testing.assert_close(weights.sum((3, 4))[0, :, 0], torch.tensor([1.0] * 15 + [0]))
+
+
 def test_explain_takes_it_as_a_model():
     maps = xb.explain(build(), torch.rand(1, 3, 64, 64), "saliency")
     assert maps.shape == (1, 64, 64)
@@ -209,7 +215,7 @@ def test_explain_takes_it_as_a_model():
         (lambda: xb.ConceptModel(small(3, 2, 64, family="vit"), 2, (1, 1)), "images of its own size"),
         (lambda: build(fusion="papre"), "must be one of none, paper"),
         (lambda: build(concepts=(0, 0)), "needs a class and a concept"),
-        (lambda: build(fusion="code").sampling(torch.rand(1, 3, 64, 64)), 'fusion="paper"'),
+        (lambda: build(fusion="scaled").sampling(torch.rand(1, 3, 64, 64)), 'fusion="paper"'),
         (lambda: load_dino(200), "multiple of 14"),
     ],
 )

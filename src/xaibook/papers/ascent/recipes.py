@@ -1,10 +1,14 @@
 """What the two ASCENT-ViT chapters share: the settings that their parameters stand for, and the training."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xaibook.errors import InputError
 from xaibook.experiments.studies import Outcome
+from xaibook.report.charts import line_plot
+from xaibook.report.comparisons import estimate
+from xaibook.report.figures import Plot
 from xaibook.report.names import checkpoint_title, dataset_title
 from xaibook.report.tables import Table, table
 
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
 
 MOST_WIDENINGS = 8  # of a search's grid
 _WITH_OFFSETS = ("paper", "code")
+_NO_TPR = {"tpr": math.nan}  # which a study cached by the first release lacks
 
 
 def needed_data(chapter: "Chapter") -> str | tuple[str, dict[str, Any]]:
@@ -120,9 +125,19 @@ def search_table(searches: Mapping[str, Tuned], caption: str) -> Table:
     def cell(search: Tuned, rate: float) -> str | None:
         if rate not in search.tried:
             return None
-        epoch = best_epoch(search.tried[rate])
+        epoch = _NO_TPR | best_epoch(search.tried[rate])
         return f"{100 * epoch['tpr']:.1f} ({100 * epoch['accuracy']:.0f})" + " ✓" * (rate == search.rate)
 
     rates = sorted({rate for search in searches.values() for rate in search.tried})
     rows = [[f"{rate:g}", *(cell(search, rate) for search in searches.values())] for rate in rates]
     return table(rows, ["Learning rate", *searches], caption)
+
+
+def training_curves(runs: Mapping[str, Sequence[Outcome]], caption: str) -> Plot:
+    """Plot each model's validation TPR by epoch, with its interval over the seeds."""
+    points = [
+        ("Training", name, number, estimate([100 * (_NO_TPR | epoch)["tpr"] for epoch in epochs]))
+        for name, seeds in runs.items()
+        for number, epochs in enumerate(zip(*(run.facts["history"] for run in seeds), strict=True), 1)
+    ]
+    return line_plot(points, "Epoch", "Validation TPR, % (higher is better)", caption)

@@ -12,7 +12,7 @@ from torch import nn
 
 from xaibook.errors import unknown
 from xaibook.experiments.training import register_network
-from xaibook.models.fitting import init_with_waves
+from xaibook.experiments.waves import init_with_waves
 
 FamilyName = Literal["resnet", "vit", "swin", "pvt", "maxvit", "mobilevit", "efficientvit"]
 TITLES = {

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from xaibook.errors import InputError
 from xaibook.experiments.training import register_network
-from xaibook.models.fitting import init_with_waves
+from xaibook.experiments.waves import init_with_waves
 from xaibook.models.loading import load_model
 
 
