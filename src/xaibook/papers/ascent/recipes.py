@@ -130,7 +130,10 @@ def search_table(searches: Mapping[str, Tuned], caption: str) -> Table:
 
     rates = sorted({rate for search in searches.values() for rate in search.tried})
     rows = [[f"{rate:g}", *(cell(search, rate) for search in searches.values())] for rate in rates]
-    return table(rows, ["Learning rate", *searches], caption)
+    key = (
+        "Each cell is the validation TPR in percent, with the accuracy in brackets. A tick marks the choice."
+    )
+    return table(rows, ["Learning rate", *searches], f"{caption} {key}")
 
 
 def training_curves(runs: Mapping[str, Sequence[Outcome]], caption: str) -> Plot:
