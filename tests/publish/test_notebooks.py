@@ -1,3 +1,4 @@
+import json
 import re
 from collections import Counter
 
@@ -183,4 +184,7 @@ def test_one_step_of_bicams_paper_profile_at_random_weights(backbone):
 def test_ascents_controls_use_the_recipe_and_the_rate_that_its_chapter_chose():
     main, controls = (read_recording(paths.results_dir() / name) for name in ("ascent", "ascent_controls"))
     shared = set(main.tables["studies"]["key"]) & set(controls.tables["studies"]["key"])
-    assert len(shared) == 2 * controls.manifest["parameters"]["n_seeds"]
+    seeds = Counter(json.loads(key)["settings"].get("seed", 0) for key in shared)
+    # The head and ASCENT-ViT, and in the first seed all the learning rates that they tried.
+    assert {seeds[seed] for seed in range(1, controls.manifest["parameters"]["n_seeds"])} == {2}
+    assert seeds[0] >= 6

@@ -209,7 +209,7 @@ def test_the_ascent_chapters_draw_with_no_birds_and_name_their_concept_labels(pa
     page.goto(f"{name}.html", wait_until="networkidle")
     assert pictures(page, "Concepts on", "Sampling points") == maps
     assert pictures(page, "Plot of") >= plots
-    expect(page.locator("article")).to_contain_text("CUB, 20 classes, class-level concepts")
+    expect(page.locator("article")).to_contain_text("CUB, 20 classes, per-image concepts")
 
 
 @pytest.mark.parametrize(("name", "maps", "plots"), [("fact", 5, 10), ("fact_controls", 0, 5)])
