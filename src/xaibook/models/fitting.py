@@ -208,7 +208,8 @@ class Muon(AdamW):
         # The last layer is the classifier, whose rows have no reason to move at right angles.
         matrices = [layer.weight for layer in layers[:-1] if getattr(layer, "groups", 1) == 1]
         rest = [weight for weight in network.parameters() if weight not in {*matrices}]
-        super().__init__([{"params": matrices}, {"params": rest}], lr, weight_decay=weight_decay, fused=True)
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": rest}]
+        super().__init__(groups, lr, weight_decay=weight_decay, fused=True)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
