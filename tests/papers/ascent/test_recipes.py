@@ -6,6 +6,7 @@ import pytest
 import xaibook as xb
 from xaibook.experiments.studies import Outcome, make_study
 from xaibook.papers.ascent import recipes
+from xaibook.report.concept_models import search_table
 
 
 class Peaked:
@@ -34,7 +35,7 @@ def test_the_grid_grows_until_the_best_rate_is_inside_it(peak, tried):
     assert (tuned.rate, list(tuned.tried)) == (peak, tried)
     assert [(run.study.seed, run.study.rate) for run in tuned.runs] == [(5, peak), (6, peak)]
     assert [run.weights is not None for run in tuned.runs] == [True, False]
-    assert recipes.search_table({"Mine": tuned}, "").html.count("100.0 (50) ✓") == 1
+    assert search_table({"Mine": tuned}, "").html.count("100.0 (50) ✓") == 1
 
 
 def test_one_rate_is_no_search_and_a_search_ends():

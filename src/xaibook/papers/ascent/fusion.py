@@ -151,7 +151,7 @@ def bilinear_cells(places: Tensor, sides: Sequence[int]) -> tuple[Tensor, Tensor
 
     def neighbours(axis: int) -> list[tuple[Tensor, Tensor]]:
         position = places[..., axis].flatten(-2) * side - 0.5
-        below = position.detach().floor()
+        below = position.detach().nan_to_num().floor()  # a run that diverges must not index out of bounds
         pairs = (below, 1 + below - position), (below + 1, position - below)
         return [(inside := at.clamp(min=0).minimum(side - 1), share * (inside == at)) for at, share in pairs]
 

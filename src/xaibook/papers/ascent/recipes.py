@@ -1,23 +1,16 @@
 """What the two ASCENT-ViT chapters share: the settings that their parameters stand for, and the training."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xaibook.errors import InputError
 from xaibook.experiments.studies import Outcome
-from xaibook.report.charts import line_plot
-from xaibook.report.comparisons import estimate
-from xaibook.report.figures import Plot
-from xaibook.report.names import checkpoint_title, dataset_title
-from xaibook.report.tables import Table, table
 
 if TYPE_CHECKING:
     from xaibook.publish.chapter import Chapter
 
 MOST_WIDENINGS = 8  # of a search's grid
 _WITH_OFFSETS = ("paper", "code")
-_NO_TPR = {"tpr": math.nan}  # which a study cached by the first release lacks
 
 
 def needed_data(chapter: "Chapter") -> str | tuple[str, dict[str, Any]]:
@@ -25,17 +18,6 @@ def needed_data(chapter: "Chapter") -> str | tuple[str, dict[str, Any]]:
     p = chapter.parameters
     chosen = {"classes": [int(label) for label in p.classes] or None, "attributes": p.attributes}
     return ("cub", chosen) if p.data == "cub" else p.data
-
-
-def described(run: Outcome) -> dict[str, str]:
-    """Say in words what a run on spatial concepts had: its `data`, `labels` and `backbone`."""
-    study = run.study
-    backbone = checkpoint_title(study.backbone) if isinstance(study.backbone, str) else "small ViT"
-    return {
-        "data": f"{dataset_title(study.data)}, {len(run.facts['classes'])} classes",
-        "labels": f"{'per-image' if run.facts['per_image'] else 'class-level'} concepts",
-        "backbone": f"{'frozen' if study.frozen else 'fine-tuned'} {backbone}",
-    }
 
 
 def shared_settings(chapter: "Chapter") -> dict[str, Any]:
@@ -57,7 +39,7 @@ def shared_settings(chapter: "Chapter") -> dict[str, Any]:
         "backbone": backbone,
         "frozen": p.frozen,
         "stem": p.stem,
-        "heads": None if p.heads in (0, 16) else p.heads,
+        "heads": None if p.heads == 0 or (p.heads, getattr(p, "fusion", "")) == (16, "paper") else p.heads,
         "epochs": p.epochs,
         "warm_up": p.warm_up or None,
         "monitor": p.monitor,
@@ -75,14 +57,17 @@ def train_seeds(
 
 
 class Tuned(NamedTuple):
-    """A model's `runs`, one a seed, at the learning `rate` that did best among the first seed's `tried`."""
+    """A model's `runs`, one a seed, at the learning `rate` that did best in the first seed.
+
+    `tried` has the validation scores of each rate's best epoch.
+    """
 
     runs: list[Outcome]
     rate: float
-    tried: dict[float, Outcome]
+    tried: dict[float, dict[str, float]]
 
 
-def best_epoch(run: Outcome) -> dict[str, float]:
+def _best_epoch(run: Outcome) -> dict[str, float]:
     """Return the validation scores of the epoch whose weights a run kept."""
     return max(run.facts["history"], key=lambda epoch: epoch[run.study.monitor])
 
@@ -108,39 +93,12 @@ def tune(
 
     if not rates:
         raise InputError("Give at least one learning rate to try.")
-    tried: dict[float, Outcome] = {}
+    tried: dict[float, dict[str, float]] = {}
     untried = list(rates)
     while untried:
-        tried |= {rate: train_seeds(chapter, at(rate), seeds[:1])[0] for rate in untried}
-        best = max(tried, key=lambda rate: best_epoch(tried[rate])[tried[rate].study.monitor])
+        tried |= {rate: _best_epoch(train_seeds(chapter, at(rate), seeds[:1])[0]) for rate in untried}
+        best = max(tried, key=lambda rate: tried[rate][settings.get("monitor", "likelihood")])
         beyond = {min(tried): best / 2, max(tried): best * 2}
         may_grow = 1 < len(tried) < len(rates) + MOST_WIDENINGS
         untried = [beyond[best]] if best in beyond and may_grow else []
     return Tuned(train_seeds(chapter, at(best), seeds, keep=keep), best, dict(sorted(tried.items())))
-
-
-def search_table(searches: Mapping[str, Tuned], caption: str) -> Table:
-    """Tabulate each model's validation TPR and accuracy at the rates that it tried, and tick its choice."""
-
-    def cell(search: Tuned, rate: float) -> str | None:
-        if rate not in search.tried:
-            return None
-        epoch = _NO_TPR | best_epoch(search.tried[rate])
-        return f"{100 * epoch['tpr']:.1f} ({100 * epoch['accuracy']:.0f})" + " ✓" * (rate == search.rate)
-
-    rates = sorted({rate for search in searches.values() for rate in search.tried})
-    rows = [[f"{rate:g}", *(cell(search, rate) for search in searches.values())] for rate in rates]
-    key = (
-        "Each cell is the validation TPR in percent, with the accuracy in brackets. A tick marks the choice."
-    )
-    return table(rows, ["Learning rate", *searches], f"{caption} {key}")
-
-
-def training_curves(runs: Mapping[str, Sequence[Outcome]], caption: str) -> Plot:
-    """Plot each model's validation TPR by epoch, with its interval over the seeds."""
-    points = [
-        ("Training", name, number, estimate([100 * (_NO_TPR | epoch)["tpr"] for epoch in epochs]))
-        for name, seeds in runs.items()
-        for number, epochs in enumerate(zip(*(run.facts["history"] for run in seeds), strict=True), 1)
-    ]
-    return line_plot(points, "Epoch", "Validation TPR, % (higher is better)", caption)
