@@ -21,6 +21,7 @@ class DatasetEntry:
     content: str
     archives: Mapping[str, str] = field(default_factory=dict)  # by URL, the checksum as "algorithm:hex"
     by_hand: str = ""  # how to obtain data that needs an account, or whose download has failed
+    parts: tuple[str, ...] = ()  # other data sets whose files it reads
 
     def function(self) -> Loader:
         return self.loader if callable(self.loader) else settings.import_function("datasets", self.loader)
@@ -70,6 +71,11 @@ DATASETS = {
             ),
         },
     ),
+    "imagenet75": DatasetEntry(
+        "imagenet.load_imagenet75",
+        "75 ImageNet classes, from DUTS and Imagenette",
+        parts=("duts", "imagenette"),
+    ),
     "coco": DatasetEntry(
         "coco_voc.load_coco",
         "COCO val2017 with instance masks",
@@ -81,6 +87,9 @@ DATASETS = {
                 "sha256:113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268"
             ),
         },
+    ),
+    "coco_open": DatasetEntry(
+        "coco_voc.load_coco_open", "COCO's photos that may be published", parts=("coco",)
     ),
     "voc": DatasetEntry(
         "coco_voc.load_voc",

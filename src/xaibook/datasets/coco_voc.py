@@ -1,8 +1,10 @@
 """COCO val2017 and Pascal VOC 2012, with a mask and boxes for each category in a photo."""
 
 import csv
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,8 @@ VOC_CATEGORIES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable",
     "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor",
 )  # fmt: skip
+# By COCO's number. Its other licences forbid commercial use or alteration.
+_OPEN_LICENCES = {4: "CC BY 2.0", 5: "CC BY-SA 2.0", 7: "no known restrictions", 8: "US government work"}
 
 
 @cache
@@ -44,6 +48,18 @@ def category(
 
 def load_coco(root: Path, *, size: int = 224) -> Dataset:
     """Load COCO val2017. A crowd counts as its category."""
+    return _coco(root, size, only_open=False)
+
+
+def load_coco_open(root: Path, *, size: int = 224) -> Dataset:
+    """Load the photos of COCO whose licence lets anyone show and alter them. Each has its `credits`.
+
+    They are read from `root`, or else from the folder "coco" beside it.
+    """
+    return _coco(root if root.is_dir() else root.parent / "coco", size, only_open=True)
+
+
+def _coco(root: Path, size: int, *, only_open: bool) -> Dataset:
     path = root / "annotations" / "instances_val2017.json"
     if not (path.is_file() and (root / "val2017").is_dir()):
         return Dataset.empty("coco")
@@ -53,6 +69,9 @@ def load_coco(root: Path, *, size: int = 224) -> Dataset:
         for instance in index["annotations"]:
             instance["category"] = names[instance["category_id"]]
         entries = {Path(entry["file_name"]).stem: entry for entry in index["images"]}
+        if only_open:
+            entries = {name: entry for name, entry in entries.items() if entry["license"] in _OPEN_LICENCES}
+        credits = {name: _credit(entry) for name, entry in entries.items() if only_open}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = describe(error.__cause__ or error)
         raise InputError(f"{path} is not a COCO instances file ({cause}). Download it again.") from error
@@ -68,7 +87,13 @@ def load_coco(root: Path, *, size: int = 224) -> Dataset:
         image = image_tensor(open_image(root / "val2017" / entry["file_name"]), size)
         return with_categories(Sample(name, image), categories)
 
-    return Dataset("coco", shuffled(entries), read)
+    return Dataset("coco", shuffled(entries), read, credits=credits)
+
+
+def _credit(entry: Mapping[str, Any]) -> str:
+    """Name a photo's licence and its page on Flickr, which names the photographer. COCO's index does not."""
+    number = entry["flickr_url"].rpartition("/")[2].partition("_")[0]
+    return f"flickr.com/photo.gne?id={number} ({_OPEN_LICENCES[entry['license']]})"
 
 
 def load_voc(root: Path, *, size: int = 224) -> Dataset:

@@ -20,6 +20,10 @@ def obtain(name: str) -> int:
     by_hand = wanted.by_hand.format(root=root)
     if count := count_on_hand(name):
         return count
+    if wanted.parts:
+        for part in wanted.parts:
+            obtain(part)
+        return count_on_hand(name)
     if not wanted.archives:
         raise XaibookError(by_hand)
     try:

@@ -1,7 +1,7 @@
 """ImageNet-1k's classes, and the data sets of its photos: ImageNet, Imagenette, ImageNet-S and DUTS."""
 
 import csv
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -25,6 +25,14 @@ from xaibook.errors import DataMissing, InputError
 _VAL_FOLDERS = ("ILSVRC/Data/CLS-LOC/val", "val", "ILSVRC2012_img_val", ".")
 _IGNORE = 1000  # in ImageNet-S's masks, where 0 is the background
 _DUTS_THRESHOLD = 127  # about half of its masks have grey edges
+# The ImageNet-1k classes with at least 20 photos in DUTS-TR, but for those whose subject is likely a person.
+_DUTS_CLASSES = {
+    31, 35, 113, 301, 545, 553, 567, 574, 605, 609, 620, 627, 628, 631, 651, 653, 654, 656, 659, 661, 664,
+    673, 709, 711, 725, 742, 748, 751, 760, 761, 767, 773, 779, 804, 805, 809, 814, 817, 827, 831, 848, 852,
+    874, 898, 907, 920, 924, 931, 932, 933, 934, 936, 943, 944, 945, 947, 948, 949, 950, 951, 952, 953, 954,
+    957, 963, 968,
+}  # fmt: skip
+_MIXED_COUNTS = {"val": 12, "train": 28}  # the most photos of each class in `load_imagenet75`
 
 
 @cache
@@ -132,3 +140,32 @@ def load_duts(root: Path, *, size: int = 224, split: Literal["val", "test", "tra
         return Sample(name, image, labels.get(name), mask=mask, boxes=tight_box(mask))
 
     return Dataset("duts", shuffled(ids), read, read_label=labels.get)
+
+
+def load_imagenet75(root: Path, *, size: int = 224, split: Literal["val", "train"] = "val") -> Dataset:
+    """Load 75 ImageNet classes, from the folders of DUTS and Imagenette beside `root`.
+
+    Each class has 12 validation photos, and up to 28 to train on. Those of DUTS are all training images of
+    ImageNet, so a pretrained network has probably seen even the ones that validate here.
+    """
+    duts = load_duts(root.parent / "duts", size=size, split="train")
+    imagenette = load_imagenette(root.parent / "imagenette", size=size, split=split)
+    if not (duts.ids and imagenette.ids):
+        return Dataset.empty("imagenet75")
+    sources: dict[str, Dataset] = {}
+    labels: dict[str, int] = {}
+    for data, first in [(duts, _MIXED_COUNTS["val"] * (split == "train")), (imagenette, 0)]:
+        members = defaultdict(list)
+        for name, label in zip(data.ids, data.all_labels(), strict=True):
+            if (label in _DUTS_CLASSES) == (data is duts):  # both have golf balls
+                members[label].append(name)
+                labels[name] = label
+        sources |= {name: data for ids in members.values() for name in ids[first:][: _MIXED_COUNTS[split]]}
+
+    def read(name: str) -> Sample:
+        sample = sources[name].read(name)
+        return Sample(name, sample.image, sample.label)
+
+    # In the order that chose them, a class's last photos would come last, and only large classes have those.
+    ids = [name.removeprefix("mixed ") for name in shuffled(f"mixed {name}" for name in sources)]
+    return Dataset("imagenet75", ids, read, read_label=labels.get)

@@ -138,6 +138,7 @@ class Dataset(Sequence[Sample]):
     notes: tuple[str, ...] = ()
     # In place of `labels`, where listing them all would be slow. It decodes no image.
     read_label: Callable[[str], int | None] | None = None
+    credits: Mapping[str, str] = field(default_factory=dict)  # by id, what must stand beside a shown image
 
     def __post_init__(self) -> None:
         is_text = isinstance(self.ids, str)

@@ -33,8 +33,9 @@ from xaibook.store.recording import paper_of, read_intact
 # Lists the files of the last build, so that the next one removes those and no others.
 INVENTORY = ".xaibook-files"
 # By paper. The other galleries draw photos that ship in packages.
-GALLERY_DATA = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenette"}
-PUBLISHABLE = ("wm811k",)  # its terms let a site show it
+GALLERY_DATA = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenet75"}
+PUBLIC_GALLERY_DATA = {"wafer": "wm811k", "fact": "coco_open"}
+PUBLISHABLE = {"wm811k": "wm811k", "coco_open": "coco"}  # a site may show these; each with its folder
 MOST_WORKERS = 4  # each holds a few gigabytes
 
 
@@ -99,8 +100,8 @@ def build_site(
 def _get_gallery_data(names: Sequence[str], *, public: bool) -> None:
     from xaibook.datasets.download import obtain
 
-    wanted = [data for paper, data in GALLERY_DATA.items() if paper in map(paper_of, names)]
-    for data in (data for data in wanted if data in PUBLISHABLE or not public):
+    wanted = PUBLIC_GALLERY_DATA if public else GALLERY_DATA
+    for data in (data for paper, data in wanted.items() if paper in map(paper_of, names)):
         try:
             print(f"{data} is on hand: {obtain(data):,} images.", file=sys.stderr)
         except XaibookError as error:
@@ -126,9 +127,9 @@ def _write_digests(work: Path) -> dict[str, Any]:
 def _publishable_data(work: Path) -> Path:
     """Make a data folder from which no notebook can draw an image that may not be published."""
     (folder := work / "publishable").mkdir()
-    for name in PUBLISHABLE:
-        if (paths.data_dir() / name).is_dir():
-            (folder / name).symlink_to(paths.data_dir() / name, target_is_directory=True)
+    for name, source in PUBLISHABLE.items():
+        if (paths.data_dir() / source).is_dir():
+            (folder / name).symlink_to(paths.data_dir() / source, target_is_directory=True)
     return folder
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xaibook.errors import InputError
+from xaibook.models.devices import fast_in_bf16
 from xaibook.models.fitting import GLOBAL_RNG, Checkpoints, State, training_loop, warm_up_cosine
 from xaibook.papers.fact.bcos import BcosNetwork, explanation_mode, six_channels
 
@@ -66,17 +67,23 @@ def sae_loss(sae: Dictionary, vectors: Tensor, dead: Tensor) -> tuple[Tensor, Te
     r"""Return the loss and the concepts that fired. The loss is :math:`\|f - \hat f\|^2`, plus 1/32 of the
     share of that error which the `dead` concepts fail to explain (Gao et al., 2025).
     """
-    scores = functional.linear(vectors, sae.encoder)
-    values, chosen = scores.topk(sae.k, sorted=False)
+    fast = torch.autocast(vectors.device.type, torch.bfloat16, fast_in_bf16(vectors.device))
+    with torch.no_grad(), fast:
+        chosen = functional.linear(vectors, sae.encoder).float().topk(sae.k, sorted=False).indices
+    # Only the chosen scores get a gradient, so only they are computed in full precision.
+    values = (functional.embedding(chosen, sae.encoder) * vectors[:, None]).sum(2)
     rebuilt = functional.embedding_bag(chosen, sae.decoder, mode="sum", per_sample_weights=values.relu())
     error = vectors - rebuilt
     loss = error.square().sum(1).mean()
     if dead.any():
         error = error.detach()
-        dead_codes = scores[:, dead].relu()
-        if dead_codes.shape[1] > 256:
-            dead_codes = dead_codes * (dead_codes >= dead_codes.topk(256).values[:, -1:])
-        missed = (error - dead_codes @ sae.decoder[dead]).square().sum()
+        places = dead.nonzero()[:, 0]
+        with fast:
+            dead_codes = functional.linear(vectors, sae.encoder.index_select(0, places)).relu()
+            if len(places) > 256:
+                dead_codes = dead_codes * (dead_codes >= dead_codes.detach().topk(256).values[:, -1:])
+            explained = dead_codes @ sae.decoder.index_select(0, places)
+        missed = (error - explained).square().sum()
         loss = loss + missed / (error - error.mean(0)).square().sum().clamp_min(1e-12) / 32
     return loss, chosen[values > 0]
 

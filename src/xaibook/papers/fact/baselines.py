@@ -1,6 +1,5 @@
 """FaCT's baselines: the concepts of CRP and CRAFT, and concept importance by saliency and Sobol."""
 
-import copy
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,26 +12,12 @@ from sklearn.decomposition import NMF
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils import fuse_conv_bn_eval
 
-from xaibook.errors import InputError, NotApplicable
+from xaibook.errors import InputError
 from xaibook.explainers.relevance import constant_ratio, rerouted
 from xaibook.models.model import Model, frozen_eval, in_batches
-from xaibook.papers.fact.bcosify import conv_norm_pairs
+from xaibook.papers.fact.bcosify import fused_stages
 from xaibook.papers.fact.traces import Fact, input_times_gradients, target_logits
-
-
-def _fused_stages(model: Model) -> nn.Sequential:
-    """Copy a timm ResNet up to layer4, frozen, with its batch norms fused into the convolutions."""
-    names = ["conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3", "layer4"]
-    if not all(hasattr(model.network, name) for name in names):
-        raise NotApplicable(f"CRP and CRAFT need a ResNet from timm, not {model.name}. Name one.")
-    stages = nn.Sequential(*(copy.deepcopy(getattr(model.network, name)) for name in names)).eval()
-    paths = {layer: path for path, layer in stages.named_modules()}
-    for conv, norm in list(conv_norm_pairs(stages)):
-        stages.set_submodule(paths[conv], fuse_conv_bn_eval(conv, norm))
-        stages.set_submodule(paths[norm], nn.Identity())
-    return stages.requires_grad_(False)
 
 
 class Crp:
@@ -45,7 +30,7 @@ class Crp:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.stages = _fused_stages(model)
+        self.stages = fused_stages(model)
         for layer in self.stages[1:].modules():
             if isinstance(layer, nn.Conv2d):
                 layer.register_forward_hook(_z_plus(layer))
@@ -99,7 +84,7 @@ class Craft:
 
     def __init__(self, model: Model, images: Tensor, count: int = 16) -> None:
         self.model = model
-        self.stages = _fused_stages(model)
+        self.stages = fused_stages(model)
         pooled = torch.cat([in_batches(self._features, crops(image)).mean((2, 3)) for image in images])
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # CRAFT stops there too
             factors = NMF(min(count, len(pooled)), random_state=0).fit(pooled.cpu().double().numpy())
@@ -142,19 +127,26 @@ def total_indices(function: Callable[[Tensor], Tensor], inputs: int, designs: in
         raise InputError(f"Sobol's indices need a variance, so at least 2 designs, not {designs}.")
     first, second = torch.from_numpy(qmc.Halton(2 * inputs, seed=seed).random(designs)).chunk(2, 1)
     plain = function(first)
-    swapped = [function(torch.where(torch.arange(inputs) == j, second, first)) for j in range(inputs)]
-    return (plain - torch.stack(swapped)).square().mean(1) / (2 * plain.var()).clamp_min(1e-30)
+    # Several columns at a time, since a few designs alone make too small a batch.
+    columns = torch.arange(inputs)
+    swapped = (torch.where(columns == part[:, None, None], second, first) for part in columns.split(8))
+    others = torch.cat([function(masks.flatten(0, 1)) for masks in swapped]).view(inputs, designs)
+    return (plain - others).square().mean(1) / (2 * plain.var()).clamp_min(1e-30)
 
 
 def sobol(model: Fact, codes: Tensor, target: int, designs: int, seed: int, batch_size: int = 16) -> Tensor:
     """Return the total index of a factor on each concept. Each active one costs `designs` passes."""
     active = codes.flatten(1).any(1)
     indices = codes.new_zeros(len(codes))
+    # Decoding only the active concepts is several times quicker.
+    directions = torch.eye(len(codes)).to(codes) if model.dictionary is None else model.dictionary.decoder
+    strengths = codes[active].movedim(0, -1)
+
+    def logits(masks: Tensor) -> Tensor:
+        return model.back(((strengths * masks[:, None, None]) @ directions[active]).movedim(-1, 1))
 
     def logit(masks: Tensor) -> Tensor:
-        factors = codes.new_zeros(len(masks), len(codes))
-        factors[:, active] = masks.to(codes)
-        return in_batches(lambda batch: model.logits(codes[None], batch), factors, batch_size)[:, target]
+        return in_batches(logits, masks.to(codes), batch_size)[:, target]
 
     if active.any():
         indices[active] = total_indices(logit, int(active.sum()), designs, seed)

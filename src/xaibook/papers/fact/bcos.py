@@ -81,7 +81,7 @@ class Gain(nn.Module):
         self.weight = nn.Parameter(torch.ones(channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.weight[:, None, None]
+        return x * self.weight.to(x.dtype)[:, None, None]  # under autocast, the features stay in bf16
 
 
 class Norm(Dynamic):
@@ -132,7 +132,7 @@ class BcosNetwork(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.stages(six_channels(images))
 
-    def split(self, layer: str) -> tuple[nn.Module, nn.Module]:
+    def split(self, layer: str) -> tuple[nn.Sequential, nn.Sequential]:
         """Return the stages up to and including `layer`, and those after it."""
         names = [name for name, _ in self.stages.named_children()][:-1]
         if layer not in names:

@@ -1,6 +1,6 @@
 """The study that makes a B-cos classifier beside a standard one, and the passes that the studies share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,9 +22,9 @@ from xaibook.experiments.training import rounded_weights
 from xaibook.models.kernels import fast_kernels
 from xaibook.models.loading import load_model
 from xaibook.models.model import Model
-from xaibook.papers.fact.bcos import BcosNetwork
+from xaibook.papers.fact.bcos import BcosNetwork, unit_rows
 from xaibook.papers.fact.bcos_zoo import PUBLISHED, load_bcos
-from xaibook.papers.fact.bcosify import absorb_biases, converted_resnet, distil
+from xaibook.papers.fact.bcosify import absorb_biases, converted_resnet, distil, distil_end_to_end
 from xaibook.seeding import derive_seed, global_seed
 from xaibook.store.snapshots import PartResult
 
@@ -43,7 +43,9 @@ class BcosStudy(Study):
         size: The images' side.
         n_train: How many training images to use, if not all.
         n_test: How many to score, if not all.
-        effort: It multiplies the conversion's steps.
+        effort: It multiplies the steps of the conversion's stages.
+        end_to_end: The steps that then train all the stages at once. With any, the kernels are stored in
+            8 bits, which halves the file.
         pretrained: False gives both networks random weights.
     """
 
@@ -56,6 +58,7 @@ class BcosStudy(Study):
     n_train: int | None = None
     n_test: int | None = None
     effort: float = 1.0
+    end_to_end: settings.ZeroOrMore = settings.ZeroOrMore(0)  # noqa: RUF009
     pretrained: bool = True
 
     def __post_init__(self) -> None:
@@ -68,7 +71,7 @@ class BcosStudy(Study):
         """Return the images that are scored, or those that are trained on."""
         declared = settings.declared(source(self.data).function())
         if "split" not in declared:
-            raise InputError(f"{self.data} has no training split. Use imagenette, cub, imagenet or planted.")
+            raise InputError(f"{self.data} has no training split. Use imagenet75, cub, imagenet or planted.")
         split = "train" if training else "val" if self.data.startswith("imagenet") else "test"
         options: dict[str, Any] = {"size": size or self.size} if "size" in declared else {}
         data = (context.dataset if context else load_dataset)(self.data, split=split, **options)
@@ -91,7 +94,12 @@ class BcosStudy(Study):
             if self.network == "converted":
                 images = torch.cat([images for images, _ in batches(train_set, context)])
                 networks["bias_free"] = bias_free = absorb_biases(standard, images[:200])
-                networks["bcos"] = distil(bias_free, images, self.effort, context.parts.snapshots("distil"))
+                networks["bcos"] = student = distil(
+                    bias_free, images, self.effort, context.parts.snapshots("distil")
+                )
+                if self.end_to_end:
+                    snapshots = context.parts.snapshots("end to end")
+                    distil_end_to_end(student, standard, images, self.end_to_end, snapshots)
             else:
                 networks["bcos"] = load_bcos(self.network, pretrained=self.pretrained).to(context.device)
         classes = list(range(1000))
@@ -100,7 +108,9 @@ class BcosStudy(Study):
             if not self.keeps_classifier():
                 classes = _fit_classifier(network, train_set, context)
             if name == "bcos":
-                weights = round_and_save(network)
+                weights = round_and_save(
+                    network, in_bytes=self.network == "converted" and self.end_to_end > 0
+                )
             tables.append(_predictions(name, network, test_set, classes, context))
         return Outcome({"predictions": pd.concat(tables, ignore_index=True)}, {"classes": classes}, weights)
 
@@ -118,7 +128,7 @@ class BcosStudy(Study):
         return {"accuracy": rows["label"] == rows["predicted"]}
 
     def rebuild(self, outcome: Outcome) -> BcosNetwork:
-        state = {name: value.float() for name, value in outcome.state().items()}
+        state = _as_floats(outcome.state())
         with torch.device("meta"):
             network = converted_resnet() if self.network == "converted" else PUBLISHED[self.network][0]()
         if not self.keeps_classifier():
@@ -129,10 +139,21 @@ class BcosStudy(Study):
         return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
 
-def round_and_save(module: nn.Module) -> bytes:
-    """Round the module's own matrices too, so that the recorded weights are those that were scored."""
-    module.load_state_dict(state := rounded_weights(module))
+def round_and_save(module: nn.Module, *, in_bytes: bool = False) -> bytes:
+    """Round the module's own matrices too, so that the recorded weights are those that were scored.
+
+    With `in_bytes`, each B-cos kernel is kept in 8 bits. It has unit length, and so needs no scale.
+    """
+    state = rounded_weights(module)
+    for name, kernels in state.items():
+        if in_bytes and kernels.ndim == 4:
+            state[name] = (127 * (kernels / kernels.abs().amax((1, 2, 3), True)).float()).round().char()
+    module.load_state_dict(_as_floats(state))
     return safetensors.torch.save(state)
+
+
+def _as_floats(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.float() if x.is_floating_point() else unit_rows(x.float()) for name, x in state.items()}
 
 
 def _forward(network: nn.Module, images: Tensor) -> Tensor:

@@ -3,8 +3,9 @@
 This is the book's own recipe. It stands in for the published networks, which took days to train.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,11 +14,14 @@ import torch
 from sklearn.linear_model import Ridge
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import fuse_conv_bn_eval
 from torch.nn.utils.parametrize import register_parametrization, remove_parametrizations
 from torchvision.models import ResNet, resnet18
 
-from xaibook.errors import InputError
+from xaibook.errors import InputError, NotApplicable
 from xaibook.models import fitting
+from xaibook.models.devices import fast_in_bf16
+from xaibook.models.kernels import fast_kernels
 from xaibook.models.model import Model, in_batches
 from xaibook.papers.fact.bcos import BcosConv, BcosNetwork, Gain, six_channels, unit_rows
 
@@ -38,6 +42,10 @@ _RECIPES = {
     "layer3": (1e-3, 150, 8),
     "layer4": (4e-4, 100, 16),
 }
+_GAIN_LR = 0.02
+_END_TO_END_SHARE = 0.15  # of those learning rates
+_END_TO_END_BATCH = 32
+_REMEDY = "Give it more varied images."
 
 
 def resnet_stages(resnet: ResNet) -> dict[str, nn.Module]:
@@ -56,6 +64,19 @@ def conv_norm_pairs(stage: nn.Module) -> Iterator[tuple[Any, Any]]:
     """Yield each convolution with the norm after it, in forward order."""
     for parent in stage.modules():
         yield from (pair for pair in pairwise(parent.children()) if isinstance(pair[0], nn.Conv2d | BcosConv))
+
+
+def fused_stages(model: Model) -> nn.Sequential:
+    """Copy a timm ResNet up to layer4, frozen, with its batch norms fused into the convolutions."""
+    names = ["conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3", "layer4"]
+    if not all(hasattr(model.network, name) for name in names):
+        raise NotApplicable(f"CRP and CRAFT need a ResNet from timm, not {model.name}. Name one.")
+    stages = nn.Sequential(*(copy.deepcopy(getattr(model.network, name)) for name in names)).eval()
+    paths = {layer: path for path, layer in stages.named_modules()}
+    for conv, norm in list(conv_norm_pairs(stages)):
+        stages.set_submodule(paths[conv], fuse_conv_bn_eval(conv, norm))
+        stages.set_submodule(paths[norm], nn.Identity())
+    return stages.requires_grad_(False)
 
 
 def converted_resnet(rules: Rules = TO_BCOS) -> BcosNetwork:
@@ -189,18 +210,29 @@ class _Positive(nn.Module):
         return gain.log()
 
 
+@contextmanager
+def _learning(network: nn.Module) -> Iterator[None]:
+    """Let `network` learn, in such a way that its kernels keep unit length and its gains stay positive."""
+    layers = [layer for layer in network.modules() if isinstance(layer, BcosConv | Gain)]
+    for layer in layers:
+        register_parametrization(layer, "weight", _Positive() if isinstance(layer, Gain) else _Unit())
+    network.requires_grad_()
+    yield
+    for layer in layers:
+        remove_parametrizations(layer, "weight")
+    network.requires_grad_(False)
+
+
+def _groups(stage: nn.Module, lr: float, share: float = 1) -> list[dict[str, Any]]:
+    """List a stage's kernels and its gains, each with a `share` of its learning rate."""
+    kernels, gains = ([weight for weight in stage.parameters() if weight.ndim == ndim] for ndim in (4, 1))
+    return [{"params": kernels, "lr": share * lr}, {"params": gains, "lr": share * _GAIN_LR}]
+
+
 def _imitate(
     label: str, stage: nn.Module, inputs: Tensor, targets: Tensor, lr: float, steps: int, batch: int
 ) -> None:
-    """Train `stage` to turn `inputs` into `targets`. Kernels keep unit length, and gains stay positive."""
-    if not steps:
-        return
-    layers = [layer for layer in stage.modules() if isinstance(layer, BcosConv | Gain)]
-    for layer in layers:
-        register_parametrization(layer, "weight", _Positive() if isinstance(layer, Gain) else _Unit())
-    kernels = [weight for weight in stage.requires_grad_().parameters() if weight.ndim == 4]
-    gains = [weight for weight in stage.parameters() if weight.ndim == 1]
-    optimiser = torch.optim.Adam([{"params": kernels, "lr": lr}, {"params": gains, "lr": 0.02}], fused=True)
+    """Train `stage` to turn `inputs` into `targets`."""
     variance = targets.var()
 
     def lr_factor(step: int) -> float:
@@ -210,8 +242,68 @@ def _imitate(
         chosen = torch.randperm(len(inputs))[:batch]
         return functional.mse_loss(stage(inputs[chosen]), targets[chosen]) / variance
 
-    remedy = "Give it more varied images."
-    fitting.training_loop(stage, optimiser, loss, steps, label, lr_factor=lr_factor, remedy=remedy)
-    for layer in layers:
-        remove_parametrizations(layer, "weight")
-    stage.requires_grad_(False)
+    if steps:
+        with _learning(stage):
+            optimiser = torch.optim.Adam(_groups(stage, lr), fused=True)
+            fitting.training_loop(stage, optimiser, loss, steps, label, lr_factor=lr_factor, remedy=_REMEDY)
+
+
+def distil_end_to_end(
+    student: BcosNetwork,
+    teacher: Model,
+    images: Tensor,
+    steps: int,
+    snapshots: fitting.Checkpoints | None = None,
+) -> None:
+    """Train `student`'s stages after the stem at once, so that each can make up for the others' errors.
+
+    Both networks see the same shifted, flipped and blended images (Beyer et al., 2022). The loss is the
+    squared error of the last feature map, as a share of the teacher's variance.
+
+    Args:
+        student: The result of `distil`.
+        teacher: The original ResNet-18.
+        images: Training images in [0, 1], as (N, 3, H, W). They need no labels.
+        steps: Each takes 32 images, in bf16 where that is fast.
+        snapshots: Where checkpoints are kept, so that an interrupted run resumes.
+    """
+    original = fused_stages(teacher).to(memory_format=torch.channels_last)
+    kernels = fast_kernels(original)
+    stem = student.to(memory_format=torch.channels_last).stages[0]
+    body = student.stages[1:-1]  # the stem's map is large, and slow to train through
+
+    def lr_factor(step: int) -> float:
+        return fitting.warm_up_cosine((step + 1) / 30, step, steps)
+
+    def loss(step: int) -> Tensor:
+        batch = _augmented(images[torch.randperm(len(images))[:_END_TO_END_BATCH]])
+        with torch.autocast(images.device.type, torch.bfloat16, fast_in_bf16(images.device)):
+            with kernels:
+                wanted = original(teacher.normalised(batch)).float()
+            found = body(stem(six_channels(batch))).float()
+        return functional.mse_loss(found, wanted) / wanted.var()
+
+    with _learning(body):
+        lrs = {stage: _RECIPES[name][0] for name, stage in body.named_children()}
+        groups = [group for stage, lr in lrs.items() for group in _groups(stage, lr, _END_TO_END_SHARE)]
+        optimiser = torch.optim.Adam(groups, fused=True)
+        state = {"student": body, "optimiser": optimiser, "draws": fitting.GLOBAL_RNG}
+        fitting.training_loop(
+            body, optimiser, loss, steps, "end to end", snapshots, state, lr_factor=lr_factor, remedy=_REMEDY
+        )
+
+
+def _augmented(images: Tensor) -> Tensor:
+    """Shift each image by up to an eighth of its side, flip half of them, and blend every second one."""
+    height, width = images.shape[2:]
+    margin = min(height, width) // 8
+    views = []
+    for image in functional.pad(images, [margin] * 4, "reflect"):
+        top, left = torch.randint(2 * margin + 1, (2,)).tolist()
+        view = image[:, top : top + height, left : left + width]
+        views.append(view.flip(2) if torch.rand(()) < 0.5 else view)
+    batch = torch.stack(views)
+    shares = torch.rand(len(batch)) * (torch.arange(len(batch)) % 2) / 2
+    return batch.lerp(batch.roll(2, 0), shares.to(batch)[:, None, None, None]).contiguous(
+        memory_format=torch.channels_last
+    )

@@ -21,7 +21,14 @@ from xaibook.models.loading import load_model
 from xaibook.papers.fact.baselines import saliency, sobol
 from xaibook.papers.fact.bcos_study import batches, map_batches, map_in_parts
 from xaibook.papers.fact.dictionary_study import OnBackbone
-from xaibook.papers.fact.measures import clip_describer, deletion_logits, is_clip, word_scores
+from xaibook.papers.fact.measures import (
+    LEAST_IMAGES,
+    clip_describer,
+    deletion_logits,
+    is_clip,
+    top_images,
+    word_scores,
+)
 from xaibook.papers.fact.traces import Fact
 from xaibook.seeding import derive_seed, global_seed
 from xaibook.store.snapshots import PartResult
@@ -114,7 +121,9 @@ SHOWN = 5  # top images of each concept
 
 @dataclass(frozen=True, kw_only=True)
 class NamingStudy(OnBackbone):
-    """The top `photos` and three best `words` of each concept that is active on `top` images.
+    """The top `photos` and three best `words` of each concept that fires on `top` images.
+
+    A name's `fit` is the namer's mean probability of its first word on those images.
 
     Attributes:
         namer: A CLIP from transformers, with "clip" in its name. Any other name is an ImageNet classifier,
@@ -122,20 +131,37 @@ class NamingStudy(OnBackbone):
         words: CLIP's vocabulary, if not ImageNet's class names.
         top: The images from which a concept is named.
         side: The size at which the namer sees them.
+        data: A data set to search in place of the test images. A concept fires on one of its images only if
+            it is as strong there as on one of the test images that C² would score.
     """
 
     kind = "naming"
-    version = 3
+    version = 4
     namer: str
     words: Sequence[str] | None = None
     top: int = 100
     side: int = 224
+    data: str | None = None
+
+    def datasets(self, context: Context) -> Sequence[Dataset]:
+        return [*super().datasets(context), *([self.photos(context)] if self.data else [])]
+
+    def photos(self, context: Context, size: int | None = None) -> Dataset:
+        if self.data:
+            return context.dataset(self.data, size=size or self.bcos().size)
+        return self.bcos().photos(context, size=size)
 
     def run(self, context: Context) -> Outcome:
-        data = self.bcos().photos(context)
+        data = self.photos(context)
         words, describe = self._describer(context)
-        model = self.fact(context)
-        activations = map_in_parts("Activating concepts", Fact.activations, model, data, context)[0]
+        activate = partial(map_in_parts, "Activating concepts", Fact.activations, self.fact(context))
+        activations = activate(data, context)[0]
+        if self.data:
+            usual = activate(self.bcos().photos(context), context)[0].T
+            least = [
+                own[top].min() if len(top := top_images(own)) >= LEAST_IMAGES else torch.inf for own in usual
+            ]
+            activations = activations * (activations >= torch.tensor(least))
         named = ((activations > 0).sum(0) >= self.top).nonzero()[:, 0]
         if not len(named):
             raise InputError(f"No concept is active on {self.top} images. Name concepts from fewer.")
@@ -143,24 +169,29 @@ class NamingStudy(OnBackbone):
         def describe_part(part: Dataset) -> PartResult:
             return {"words": map_batches(describe, part, context)[0]}
 
-        parts = split(self.bcos().photos(context, size=self.side))
+        parts = split(self.photos(context, self.side))
         descriptions = torch.cat(
             [resumed(part.ids, partial(describe_part, part), context)["words"] for part in parts]
         )
         best = word_scores(activations[:, named], descriptions, self.top).topk(min(3, len(words))).indices
+        tops = activations[:, named].topk(self.top, 0).indices.T
         rows = [
             [data.ids[i], concept, float(activations[i, concept])]
-            for concept in named.tolist()
-            for i in activations[:, concept].topk(min(SHOWN, self.top)).indices
+            for concept, top in zip(named.tolist(), tops, strict=True)
+            for i in top[:SHOWN]
         ]
-        names = {"concept": named.numpy(), "words": [", ".join(words[i] for i in row) for row in best]}
+        names = {
+            "concept": named.numpy(),
+            "words": [", ".join(words[i] for i in row) for row in best],
+            "fit": descriptions[tops, best[:, :1]].mean(1).numpy(),
+        }
         listed = pd.DataFrame(rows, columns=["sample", "concept", "activation"])
         return Outcome({"photos": listed, "words": pd.DataFrame(names)})
 
     def recheck(self, context: Recheck) -> Tables:
         """Recompute the activations alone, since a name depends on every image."""
         rows = context.outcome(self).tables["photos"]
-        data = context.sample(self.bcos().photos(context), rows["sample"])
+        data = context.sample(self.photos(context), rows["sample"])
         activations = map_batches(self.fact(context).activations, data, context)[0]
         rows = rows[rows["sample"].isin(data.ids)]
         fresh = [float(activations[data.ids.index(row.sample), row.concept]) for row in rows.itertuples()]

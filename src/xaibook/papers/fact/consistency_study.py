@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from xaibook.papers.fact.measures import (
     LEAST_IMAGES,
     c2_score,
     concept_consistency,
-    mean_cosine,
+    mean_cosines,
     on_grid,
     random_map,
     region_means,
@@ -37,6 +37,7 @@ from xaibook.store.snapshots import PartResult
 
 DRAWS = 3  # of the random concept
 MATCHED_IMAGES = 10
+FOLDS = 10  # of the test images, for a jackknife
 
 
 class _Encoded(NamedTuple):
@@ -49,7 +50,22 @@ class _Encoded(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderStudy(OnBackbone):
+class _OnSomeClasses(OnBackbone):
+    classes: int | None = None
+
+    def test_set(self, context: Context) -> Dataset:
+        """Return the test images, or those of the first `classes` classes in a seeded order."""
+        data = self.bcos().photos(context)
+        if self.classes is None:
+            return data
+        members = _by_class(data)
+        chosen = sorted(members, key=lambda label: derive_seed(self.seed, str(label), "classes"))
+        kept = {name for label in chosen[: self.classes] for name in members[label]}
+        return data.only([name for name in data.ids if name in kept])
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderStudy(_OnSomeClasses):
     """An encoder's mean feature (`centre`), and the random concept's consistency (`baselines`) over all
     classes and within each. The images' features stay in the cache, as its weights.
     """
@@ -71,8 +87,12 @@ class EncoderStudy(OnBackbone):
         return last.half()
 
     def run(self, context: Context) -> Outcome:
-        data = self.bcos().photos(context)
-        features = self.features(data.ids, context)
+        data = self.test_set(context)
+        if self.classes is None:
+            features = self.features(data.ids, context)
+        else:
+            every = context.outcome(replace(self, classes=None)).state()["features"]
+            features = _lookup(self.bcos().photos(context).ids, every)(data.ids)
         centre = torch.stack([image.double().mean((1, 2)) for image in features]).mean(0)
         lookup = _lookup(data.ids, features)
         rows = [
@@ -87,7 +107,7 @@ class EncoderStudy(OnBackbone):
         return Outcome(tables, weights=safetensors.torch.save({"features": features}))
 
     def recheck(self, context: Recheck) -> Tables:
-        group, ids = context.draws.choice(sorted(_by_class(self.bcos().photos(context)).items()))
+        group, ids = context.draws.choice(sorted(_by_class(self.test_set(context)).items()))
         row = self._baseline(
             group, 0, ids, partial(self.features, context=context), _centre(context.outcome(self))
         )
@@ -109,22 +129,24 @@ class EncoderStudy(OnBackbone):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConsistencyStudy(OnBackbone):
+class ConsistencyStudy(_OnSomeClasses):
     """A seeded sample of concepts: their top images (`photos`), and their `scores` under each encoder.
 
     A score's `variant` is "plain", or a control: the maps "shuffled" among the concept's images, or "flat";
     its top "ten" images; each map's top "tenth" of the pixels; both, as "matched"; or "raw", not centred.
+    For a jackknife over the images, `folds` has each mean consistency with a tenth of them left out.
 
     Attributes:
         source: Whose concepts. CRP and CRAFT are those of the standard network's layer4.
         concepts: How many to score.
+        classes: Score on the test images of only so many classes, drawn at random.
         encoders: DINOv2, or timm names.
         side: The size at which the encoders see the images.
         craft_photos: The training images of each class that CRAFT is fitted on.
     """
 
     kind = "consistency"
-    version = 4
+    version = 5
     source: ConceptSource
     concepts: int
     encoders: Sequence[str] = (DINO,)
@@ -135,7 +157,7 @@ class ConsistencyStudy(OnBackbone):
         return super().builds_on() | {"study encoder": EncoderStudy.version}
 
     def run(self, context: Context) -> Outcome:
-        data = self.bcos().photos(context)
+        data = self.test_set(context)
         model = self._model(context)
         encoded = {}
         for encoder in self.encoders:
@@ -159,6 +181,8 @@ class ConsistencyStudy(OnBackbone):
         if not scored:
             raise InputError(f"No {self.source} concept is active on {LEAST_IMAGES} images. Score more.")
         tables = {name: joined(scored, name) for name in scored[0]}
+        by_fold = tables["folds"].groupby(["encoder", "variant", "fold"], as_index=False, sort=False)
+        tables["folds"] = by_fold.mean()
         return Outcome(tables, {"eligible": sum(result["eligible"] for result in traced.values())})
 
     def recheck(self, context: Recheck) -> Tables:
@@ -178,12 +202,14 @@ class ConsistencyStudy(OnBackbone):
         with global_seed(self.seed):
             strengths = map_batches(concepts.activations, data, context)[0][:, concept].tolist()
         trace = tracer.trace(concepts, data, [[concept]] * len(ids), context)
-        return self._score(
-            group, {concept: dict(zip(ids, strengths, strict=True))}, [trace], encoded, context
-        )
+        selection = {concept: dict(zip(ids, strengths, strict=True))}
+        tables = self._score(group, selection, [trace], encoded, context)
+        return {name: tables[name] for name in ("photos", "scores")}
 
     def _encoder_study(self, encoder: str) -> EncoderStudy:
-        return EncoderStudy(backbone=self.backbone, encoder=encoder, side=self.side, seed=self.seed)
+        return EncoderStudy(
+            backbone=self.backbone, classes=self.classes, encoder=encoder, side=self.side, seed=self.seed
+        )
 
     def _encoded(self, outcome: Outcome, ids: list[str], features: Tensor) -> _Encoded:
         rows = outcome.tables["baselines"]
@@ -228,6 +254,7 @@ class ConsistencyStudy(OnBackbone):
             for name, strength in top.items()
         ]
         scores = []
+        folds = []
         for encoder, view in encoded.items():
             weights = torch.cat([part["weights"][encoder] for part in traces])
             for concept, top in selection.items():
@@ -236,7 +263,8 @@ class ConsistencyStudy(OnBackbone):
                 variants = resumed(
                     fingerprint(encoder, seed, top, maps), partial(_variants, view, top, maps, seed), context
                 )
-                for variant, value in variants.items():
+                for variant, (value, *without) in variants.items():
+                    folds += [[encoder, variant, fold, left] for fold, left in enumerate(without)]
                     score = math.nan if variant == "raw" else c2_score(value, view.baseline)
                     scores.append([group, concept, encoder, variant, value, score])
         return {
@@ -246,10 +274,12 @@ class ConsistencyStudy(OnBackbone):
             "scores": pd.DataFrame(
                 scores, columns=["group", "concept", "encoder", "variant", "consistency", "c2"]
             ),
+            "folds": pd.DataFrame(folds, columns=["encoder", "variant", "fold", "consistency"]),
         }
 
 
-def _variants(encoded: _Encoded, top: dict[str, float], maps: Tensor, seed: int) -> dict[str, float]:
+def _variants(encoded: _Encoded, top: dict[str, float], maps: Tensor, seed: int) -> dict[str, list[float]]:
+    """Return each variant's consistency on all the concept's images, and then without each fold."""
     own, tenth = maps.unbind(1)
     cycle = torch.randperm(len(maps), generator=torch.Generator().manual_seed(seed))
     shuffled = torch.empty_like(own).index_copy(0, cycle, own[cycle.roll(1)])  # no image keeps its own
@@ -257,8 +287,10 @@ def _variants(encoded: _Encoded, top: dict[str, float], maps: Tensor, seed: int)
     raw = region_means(encoded.features(list(top)), torch.stack([*kinds.values()], 1))
     means = dict(zip(kinds, (raw - encoded.centre).unbind(1), strict=True))
     means |= {"ten": means["plain"][:MATCHED_IMAGES], "matched": means["tenth"][:MATCHED_IMAGES]}
-    strengths = torch.tensor([*top.values()])
-    return {name: mean_cosine(x, strengths[: len(x)]) for name, x in (means | {"raw": raw[:, 0]}).items()}
+    folds = torch.tensor([derive_seed(0, name, "fold") % FOLDS for name in top])
+    strengths = torch.tensor([*top.values()]) * (folds != torch.arange(-1, FOLDS)[:, None])
+    means["raw"] = raw[:, 0]
+    return {name: mean_cosines(x, strengths[:, : len(x)]).tolist() for name, x in means.items()}
 
 
 def _by_class(data: Dataset) -> dict[int, list[str]]:

@@ -1,6 +1,6 @@
 """The studies that train a sparse autoencoder (SAE) in a B-cos classifier, and that compare two."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -23,6 +23,7 @@ from xaibook.seeding import derive_seed, fingerprint, global_seed
 from xaibook.store.snapshots import PartResult
 
 TRACED = 100  # the first images, whose strongest concept is also traced to its pixels
+MOST_KEPT = 1000  # held-out images whose features stay in memory between checkpoints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,10 +90,13 @@ class OnBackbone(Study):
 
 @dataclass(frozen=True, kw_only=True)
 class DictionaryStudy(OnBackbone):
-    """A trained SAE, with what it does to each test image (`photos`) and where its `concepts` are active."""
+    """A trained SAE, with what it does to each test image (`photos`) and where its `concepts` are active.
+
+    The fact `held_out` is its accuracy on the held-out images, if there are any.
+    """
 
     kind = "dictionary"
-    version = 2
+    version = 3
 
     def run(self, context: Context) -> Outcome:
         recipe = self.recipe()
@@ -108,9 +112,21 @@ class DictionaryStudy(OnBackbone):
         network_id = fingerprint(*model.state_dict().values())
         channels = map_batches(model.activations, test_set[:1], context)[0].shape[1]
 
+        def val_features() -> Iterator[tuple[Tensor, list[Any]]]:
+            return ((model.front(six_channels(x)), labels) for x, labels in batches(val_set, context))
+
+        @torch.no_grad()
         def accuracy() -> float:
-            predicted, labels = map_batches(lambda images: model(images).argmax(1), val_set, context)
-            return float((torch.tensor(classes)[predicted] == torch.tensor(labels)).float().mean())
+            assert model.dictionary is not None
+            key = network_id, self.layer, train_set.read, count
+            kept = recipe.held_out <= MOST_KEPT and context.remember(
+                "held out", key, lambda: [*val_features()]
+            )
+            right = 0
+            for features, labels in kept or val_features():
+                predicted = model.logits(model.dictionary.encode(features)).argmax(1).tolist()
+                right += sum(classes[index] == label for index, label in zip(predicted, labels, strict=True))
+            return right / len(val_set)
 
         def fit() -> PartResult:
             with global_seed(derive_seed(self.seed, str(recipe.start), "dictionary")):
@@ -133,7 +149,8 @@ class DictionaryStudy(OnBackbone):
             "active": (activations > 0).double().mean(0).numpy(),
             "entropy": label_entropy(activations, rows["label"].tolist()).numpy(),
         }
-        return Outcome({"photos": rows, "concepts": pd.DataFrame(concepts)}, weights=weights)
+        facts = {"held_out": accuracy()} if recipe.held_out else {}
+        return Outcome({"photos": rows, "concepts": pd.DataFrame(concepts)}, facts, weights)
 
     def recheck(self, context: Recheck) -> Tables:
         model = self.fact(context)
@@ -189,14 +206,14 @@ def _measure_part(
         edited = model.logits(codes, torch.ones_like(shares).scatter(1, shares.argmax(1, keepdim=True), 0))
         residual = features - model.dictionary.decode(codes)
         ids = [next(names) for _ in labels]
-        pixel_sums = [
-            model.maps(image, [int(own.argmax())]).sum() if name in traced else own.new_tensor(torch.nan)
-            for name, image, own in zip(ids, images, strengths, strict=True)
-        ]
+        pixel_sums = torch.full_like(logit, torch.nan)
+        if rows := [row for row, name in enumerate(ids) if name in traced]:
+            maps = model.batch_maps(images[rows], strengths[rows].argmax(1, keepdim=True).tolist())
+            pixel_sums[rows] = torch.cat(maps).sum((1, 2))
         measures = {
             "logit": logit,
             "logit_error": ((shares.sum(1) - logit) / logit).abs(),
-            "pixel_error": (torch.stack(pixel_sums) / strengths.amax(1) - 1).abs(),
+            "pixel_error": (pixel_sums / strengths.amax(1) - 1).abs(),
             "explained": 1 - residual.square().sum((1, 2, 3)) / features.square().sum((1, 2, 3)),
             "active": (strengths > 0).sum(1),
             "covering": count_for_share(shares),

@@ -77,6 +77,17 @@ def mean_cosine(embeddings: Tensor, activations: Tensor) -> float:
     return float(pairs / (strengths[1:] * strengths.cumsum(0)[:-1]).sum())
 
 
+def mean_cosines(embeddings: Tensor, activations: Tensor) -> Tensor:
+    """Do as `mean_cosine` for each row of (V, N) activations at once."""
+    usable = ~embeddings.isnan().any(1)
+    unit = functional.normalize(embeddings[usable])
+    strengths = activations[:, usable].double().clamp_min(0)
+    pairs = torch.ones(len(unit), len(unit), dtype=torch.double).tril(-1)
+    return ((strengths @ (pairs * (unit @ unit.T))) * strengths).sum(1) / (
+        (strengths @ pairs) * strengths
+    ).sum(1)
+
+
 def _numbers(values: ArrayLike) -> Tensor:
     on_cpu = values.detach().cpu() if isinstance(values, Tensor) else values
     doubles = torch.as_tensor(on_cpu, dtype=torch.double)

@@ -7,16 +7,27 @@ from xaibook.experiments.studies import Outcome
 if TYPE_CHECKING:
     from xaibook.publish.chapter import Chapter
 
+Settings = dict[str, Any]
+
 
 class FactStudies:
-    """Runs FaCT's studies on one B-cos network: that of a chapter's parameters, with `changes`."""
+    """Runs FaCT's studies on one B-cos network: that of a chapter's parameters, with `changes`.
 
-    def __init__(self, chapter: "Chapter", **changes: Any) -> None:
+    Args:
+        chapter: It has the parameters.
+        held_out: The training images that choose among SAEs, if not as many as the chapter says.
+        changes: Settings of the "bcos" study.
+    """
+
+    def __init__(self, chapter: "Chapter", held_out: int | None = None, **changes: Any) -> None:
         self.chapter = chapter
         self.p = p = chapter.parameters
         self.k = chapter.choose("featured_k", {k: k for k in p.ks})
-        self.backbone = {name: getattr(p, name) for name in ("network", "standard", "data", "size", "effort")}
+        self.held_out = p.held_out if held_out is None else held_out
+        names = "network", "standard", "data", "size", "effort", "end_to_end"
+        self.backbone = {name: getattr(p, name) for name in names}
         self.backbone |= {"n_train": p.n_train or None, "n_test": p.n_test or None} | changes
+        self._sweeps: dict[str, dict[tuple[int, float], Outcome]] = {}
 
     def bcos(self, *, keep: bool = False) -> Outcome:
         """Convert or load the B-cos network, and score it."""
@@ -26,29 +37,67 @@ class FactStudies:
         """Run any other study on that network."""
         return self.chapter.study(kind, backbone=self.backbone, seed=self.p.seed, **settings)
 
-    def sae(self, layer: str, k: int | None = None, **changes: Any) -> dict[str, Any]:
-        """Return the settings that name the sparse autoencoder at `layer`, with `changes` to its recipe."""
-        p = self.p
-        size = dict(zip(p.layers, p.sizes, strict=True)).get(layer, p.sizes[-1])
-        recipe = {"size": size, "k": k or self.k, "steps": p.steps, "batch": p.vectors, "rate": p.rate}
-        return {"layer": layer, "dictionary": recipe | {"held_out": p.held_out} | changes}
+    def sweep(self, layer: str) -> dict[tuple[int, float], Outcome]:
+        """Train the candidates for a layer's SAE, and return them by size and learning rate, best first.
+
+        They are the layer's size and its half, and then the better of those at a third of the rate. The best
+        has the highest held-out accuracy or, in a tie, the fewest concepts. With no sweep there are none.
+        """
+        if layer not in self._sweeps and self.p.sweep and self.held_out:
+            tried = {}
+
+            def train(size: int, rate: float) -> None:
+                tried[size, rate] = self.run("dictionary", **self._recipe(layer, size=size, rate=rate))
+
+            def ranked() -> list[tuple[int, float]]:
+                return sorted(tried, key=lambda choice: -tried[choice].facts["held_out"])
+
+            size = self._recipe(layer)["dictionary"]["size"]
+            train(size // 2, self.p.rate)
+            train(size, self.p.rate)
+            train(ranked()[0][0], float(f"{self.p.rate / 3:.2g}"))
+            self._sweeps[layer] = {choice: tried[choice] for choice in ranked()}
+        return self._sweeps.get(layer, {})
+
+    def sae(self, layer: str, k: int | None = None, **changes: Any) -> Settings:
+        """Return the settings that name the sparse autoencoder chosen at `layer`, with `changes` to them."""
+        best = dict(zip(["size", "rate"], next(iter(self.sweep(layer)), ()), strict=False))
+        return self._recipe(layer, **best | {"k": k or self.k} | changes)
+
+    def seeds(self, layer: str) -> list[Settings]:
+        """Return `sae` once for each of the chapter's seeds."""
+        return [self.sae(layer, start=start) for start in range(self.p.n_seeds)]
 
     def consistency(self, source: str, **settings: Any) -> Outcome:
         """Score a set of concepts by C²: "fact", "channels", "crp", "craft" or "class_marker"."""
         p = self.p
         settings |= {"craft_photos": p.craft_photos} if source == "craft" else {}
         judge = {"concepts": p.n_concepts, "encoders": p.encoders, "side": p.encoder_side}
-        return self.run("consistency", source=source, **judge, **settings)
+        return self.run("consistency", source=source, **judge | settings)
+
+    def sets(self, layers: list[str], **settings: Any) -> dict[tuple[str, str], list[Outcome]]:
+        """Score "FaCT", in each seed, and the "Channels" at each of `layers`."""
+        sets = {}
+        for layer in layers:
+            sets["FaCT", layer] = [self.consistency("fact", **sae, **settings) for sae in self.seeds(layer)]
+            sets["Channels", layer] = [self.consistency("channels", layer=layer, **settings)]
+        return sets
 
     def encoders(self) -> list[Outcome]:
         """Measure each encoder's baselines for C²."""
         return [self.run("encoder", encoder=name, side=self.p.encoder_side) for name in self.p.encoders]
 
-    def stability(self, first: dict[str, Any], second: dict[str, Any]) -> float:
+    def stability(self, first: Settings, second: Settings) -> float:
         """Train two results of `sae`, match their directions one to one, and return the mean cosine."""
         for settings in (first, second):
             self.run("dictionary", **settings)
         return self.run("stability", **first, other=second["dictionary"]).tables["matches"]["cosine"].mean()
+
+    def _recipe(self, layer: str, **changes: Any) -> Settings:
+        p = self.p
+        size = dict(zip(p.layers, p.sizes, strict=True)).get(layer, p.sizes[-1])
+        recipe = {"size": size, "k": self.k, "steps": p.steps, "batch": p.vectors, "rate": p.rate}
+        return {"layer": layer, "dictionary": recipe | {"held_out": self.held_out} | changes}
 
 
 def stage(layer: str) -> str:

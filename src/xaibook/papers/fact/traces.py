@@ -1,5 +1,6 @@
 """FaCT (Parchami-Araghi et al., 2025): a B-cos network that continues from its concepts alone."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -101,6 +102,20 @@ class Fact(nn.Module):
             pixels = six_channels(images.detach()).requires_grad_()
             return input_times_gradients(self._encode(pixels).sum((2, 3)), pixels, concepts)
 
+    def towards(self, later: "Fact") -> "Fact":
+        """Return this model with the activations of a later layer's concepts in place of its logits.
+
+        The result's `contributions` then say how much each concept here gives to one of those.
+
+        Args:
+            later: The same network, with an SAE at a later layer.
+        """
+        if later.dictionary is None or len(later.front) <= len(self.front):
+            raise InputError("Give a model of the same network whose SAE is at a later layer.")
+        joined = copy.deepcopy(self)
+        joined.back = nn.Sequential(later.front[len(self.front) :], _Activations(later.dictionary))
+        return joined
+
     def picture(self, image: Tensor, concept: int) -> Tensor:
         """Return the colours that one `concept` looks for in a (3, H, W) `image`, on white, as (3, H, W)."""
         return colour_picture(image, self.pixel_weights(image, [concept])[0])
@@ -113,6 +128,15 @@ class Fact(nn.Module):
         with explanation_mode(self):
             codes = codes.detach().requires_grad_()
             return torch.autograd.grad(target_logits(self.logits(codes), targets).sum(), codes)[0]
+
+
+class _Activations(nn.Module):
+    def __init__(self, dictionary: Dictionary) -> None:
+        super().__init__()
+        self.dictionary = dictionary
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.dictionary.encode(features).sum((2, 3))
 
 
 def input_times_gradients(sums: Tensor, inputs: Tensor, concepts: Sequence[Sequence[int]]) -> list[Tensor]:
