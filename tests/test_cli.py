@@ -129,7 +129,7 @@ LEFT_TO_VERIFY = {
 @pytest.mark.parametrize("name", recorded_chapters())
 def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
     paper = name.removesuffix("_controls")
-    needed = {"wafer": "wm811k", "ascent": "cub", "fact": "imagenette"}.get(paper, "coco")
+    needed = {"wafer": "wm811k", "ascent": "cub", "fact": "duts"}.get(paper, "coco")
     if not (real_data / needed).is_dir():
         pytest.skip(f"XAIBOOK_DATA does not hold {needed}")
     recording = read_recording(paths.results_dir() / name)

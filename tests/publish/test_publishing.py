@@ -76,9 +76,9 @@ def test_the_address_comes_from_the_config_the_workflow_or_the_remote(
     ("given", "fetched"),
     [
         ({}, []),
-        ({"get_data": True}, ["wm811k", "cub", "imagenette"]),
-        ({"get_data": True, "public": True}, ["wm811k"]),
-        ({"get_data": True, "only": ["primer", "fact"]}, ["imagenette"]),
+        ({"get_data": True}, ["wm811k", "cub", "duts"]),
+        ({"get_data": True, "public": True}, ["wm811k", "coco"]),
+        ({"get_data": True, "only": ["primer", "fact"]}, ["duts"]),
     ],
 )
 def test_a_build_fetches_the_galleries_data_only_when_asked(tmp_path, monkeypatch, recwarn, given, fetched):
@@ -120,7 +120,7 @@ def test_a_public_build_shows_its_notebooks_only_the_data_that_may_be_published(
     for public in (True, False):
         with pytest.raises(xb.XaibookError, match="enough"):
             site.build_site("book", tmp_path / "site", public=public)
-    assert (seen[0], len(seen[1])) == (["wm811k"], 6)
+    assert (seen[0], len(seen[1])) == (["coco_open", "wm811k"], 6)
 
 
 def test_only_hidden_code_is_folded_into_the_hidden_cell_after_it():

@@ -1,12 +1,15 @@
-"""The C²-score of a set of concepts, with a confidence interval that counts its three sources of chance."""
+"""The C²-scores of a set of concepts: their mean with its confidence interval, and their distribution."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pandas as pd
+from matplotlib.axes import Axes
 
+from xaibook.report.figures import WIDTH, Panel, Plot, plot
+from xaibook.report.names import CONCEPT_COLOURS
 from xaibook.report.statistics import Estimate, satterthwaite, t_interval
 
 if TYPE_CHECKING:
@@ -83,3 +86,19 @@ def _interval(mean: Estimate, parts: Sequence[Variance]) -> Estimate:
     variances, dofs = zip(*parts, strict=True)
     total = sum(variances)
     return t_interval(mean, math.sqrt(total), satterthwaite(variances, dofs)) if total > 0 else mean
+
+
+def distribution_plot(sets: Mapping[str, pd.Series], label: str, caption: str) -> Plot:
+    """Draw the scores of each set of concepts as a violin, with its median and quartiles."""
+    frame = pd.DataFrame({name: scores.reset_index(drop=True) for name, scores in sets.items()})
+
+    def draw(axes: Axes) -> None:
+        import seaborn as sns
+
+        colours = [CONCEPT_COLOURS[name] for name in sets]
+        sns.violinplot(frame, orient="h", palette=colours, cut=0, linecolor="black", alpha=0.55, ax=axes)
+        axes.axvline(0, color="black", linewidth=0.6, zorder=0)
+
+    medians = ", ".join(f"{name} {median:.2f}" for name, median in frame.median().items())
+    size = WIDTH, 0.9 + 0.55 * len(sets)
+    return plot([Panel(draw, size, f"Violin plot. The medians are {medians}.", {"xlabel": label})], caption)

@@ -66,7 +66,7 @@ class FactStudies:
 
     def seeds(self, layer: str) -> list[Settings]:
         """Return `sae` once for each of the chapter's seeds."""
-        return [self.sae(layer, start=start) for start in range(self.p.n_seeds)]
+        return [self.sae(layer), *(self.sae(layer, start=start) for start in range(1, self.p.n_seeds))]
 
     def consistency(self, source: str, **settings: Any) -> Outcome:
         """Score a set of concepts by C²: "fact", "channels", "crp", "craft" or "class_marker"."""
