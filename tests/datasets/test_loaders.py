@@ -1,6 +1,8 @@
 """Each loader on a few files in its official layout."""
 
 import json
+from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -139,6 +141,36 @@ def test_a_voc_palette_is_read_as_indices(tmp_path):
     write(root / "SegmentationClass/a.png", mask.convert("RGB"))
     with pytest.raises(xb.XaibookError, match="colours, not class indices"):
         xb.load_dataset("voc", root=tmp_path)[0]
+
+
+def test_imagenet75_takes_12_and_28_photos_of_a_class_from_its_two_sources(tmp_path):
+    frog, golf_ball = "n01644373", "n03445777"
+    for wnid, count in {frog: 45, golf_ball: 14, GOLDFISH: 14}.items():
+        for number in range(count):
+            write(tmp_path / f"duts/DUTS-TR/DUTS-TR-Image/{wnid}_{number}.jpg", photo())
+            write(tmp_path / f"duts/DUTS-TR/DUTS-TR-Mask/{wnid}_{number}.png", photo(mode="L"))
+    with pytest.raises(xb.XaibookError, match="data get imagenet75"):
+        xb.load_dataset("imagenet75", root=tmp_path / "imagenet75")
+    for split, wnid, number in product(["train", "val"], [TENCH, golf_ball], range(13)):
+        write(tmp_path / f"imagenette/{split}/{wnid}/{split}{wnid}{number}.JPEG", photo())
+    train, val = (
+        xb.load_dataset("imagenet75", root=tmp_path / "imagenet75", split=x) for x in ("train", "val")
+    )
+    assert Counter(val.all_labels()) == {0: 12, 31: 12, 574: 12}
+    assert Counter(sample.label for sample in train) == {0: 13, 31: 28, 574: 2}
+    assert not set(train.ids) & set(val.ids)
+
+
+def test_coco_open_has_only_the_photos_that_may_be_altered_and_sold_and_credits_them(tmp_path):
+    shared = {"width": 8, "height": 8, "flickr_url": "http://farm9.staticflickr.com/80/123_9c41_z.jpg"}
+    images = [{"id": i, "file_name": f"{i}.jpg", "license": i} | shared for i in range(1, 9)]
+    index = {"images": images, "categories": [], "annotations": []}
+    write(tmp_path / "coco/annotations/instances_val2017.json", json.dumps(index))
+    write(tmp_path / "coco/val2017/4.jpg", photo())
+    data = xb.load_dataset("coco_open", root=tmp_path / "coco_open")
+    assert sorted(data.ids) == ["4", "5", "7", "8"]
+    assert data.credits["5"] == "flickr.com/photo.gne?id=123 (CC BY-SA 2.0)"
+    assert data.read("4").image.shape == (3, 224, 224)
 
 
 def test_coco_polygons_crowds_and_empty_photos(tmp_path):

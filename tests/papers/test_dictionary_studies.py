@@ -9,6 +9,7 @@ from study_helpers import AT, BACKBONE, ENCODER, cached, rechecking
 import xaibook as xb
 from xaibook.experiments.studies import make_study
 from xaibook.papers.fact.measures import top_images
+from xaibook.seeding import derive_seed
 
 
 def perform(kind, **settings):
@@ -45,6 +46,13 @@ def test_the_rows_follow_their_definitions_and_a_recheck_finds_them_again():
     assert chance == pytest.approx(-1 / 11, abs=0.02)  # centring on n photos gives about -1 / (n - 1)
     assert rows.loc["plain", "c2"] == pytest.approx(rows.loc["plain", "consistency"] - chance)
     assert rows.loc["shuffled", "c2"] != rows.loc["plain", "c2"]
+    folds = torch.tensor([derive_seed(0, data.ids[i], "fold") % 10 for i in top])
+    rest = folds != folds[0]
+    expected = xb.concept_consistency(
+        features[top][rest], maps[rest], activations[top, concept][rest], features.mean((0, 2, 3))
+    )
+    without = scored.tables["folds"].query("variant == 'plain'").set_index("fold")["consistency"]
+    assert without[int(folds[0])] == pytest.approx(expected, abs=1e-3)
 
     deleted = perform("concept_deletion", **AT, n=1, n_sobol=1, designs=2, steps=2)
     ends = deleted.tables["curves"].query("step == 2").groupby("spared")
@@ -62,6 +70,32 @@ def test_the_rows_follow_their_definitions_and_a_recheck_finds_them_again():
             stored = fresh[names].merge(outcome.tables[title])[list(fresh)]
             assert len(fresh)
             pd.testing.assert_frame_equal(fresh, stored, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_fewer_classes_are_scored_on_their_own_photos_and_centre():
+    backbone = BACKBONE | {"n_test": 100}
+    judge = {"backbone": backbone, "source": "class_marker", "concepts": 1, "encoders": [ENCODER], "side": 64}
+    few, more = (perform("consistency", **judge, classes=count).tables["photos"] for count in (2, 4))
+    assert few["label"].nunique() == 2
+    assert set(few["label"]) < set(more["label"])
+    encoded = perform("encoder", backbone=backbone, encoder=ENCODER, side=64, classes=2)
+    images = torch.stack([x.image for x in encoded.study.bcos().photos() if x.label in set(few["label"])])
+    encoder = xb.load_model(ENCODER).requires_grad_(False)
+    centre = encoder.network.forward_features(encoder.normalised(images)).mean((0, 2, 3))
+    assert encoded.tables["centre"]["mean"].tolist() == pytest.approx(centre.tolist(), abs=1e-2)
+
+
+@pytest.mark.slow
+def test_on_other_photos_a_concept_is_named_only_where_it_is_as_strong_as_on_its_top_ones():
+    trained = perform("dictionary", **AT)
+    model = xb.Fact(perform("bcos", **BACKBONE).model(), "layer2", trained.model())
+    usual = model.activations(torch.stack([x.image for x in trained.study.bcos().photos()]))
+    rows = perform("naming", **AT, namer=ENCODER, top=2, side=64, data="photos").tables["photos"]
+    assert set(rows["sample"]) <= set(xb.load_dataset("photos").ids)
+    for concept, own in rows.groupby("concept"):
+        assert len(own) == 2
+        assert own["activation"].min() >= 0.999 * usual[top_images(usual[:, concept]), concept].min()
 
 
 @pytest.mark.parametrize(

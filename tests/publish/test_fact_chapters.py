@@ -15,6 +15,7 @@ def test_the_controls_study_the_same_networks_and_dictionaries(profile):
     main, controls = (
         chapters()[each].resolve({"profile": profile}).values for each in ("fact", "fact_controls")
     )
+    assert controls.pop("class_counts")
     assert controls.items() <= main.items()
 
 

@@ -17,7 +17,8 @@ import xaibook as xb
 from xaibook.errors import WeightsUnavailable
 from xaibook.papers.fact import bcos_zoo
 from xaibook.papers.fact.bcos import BcosConv, BcosLinear, explanation_mode, six_channels
-from xaibook.papers.fact.bcosify import absorb_biases, distil
+from xaibook.papers.fact.bcos_study import round_and_save
+from xaibook.papers.fact.bcosify import absorb_biases, distil, distil_end_to_end
 
 
 def output_and_gradient(network, inputs):
@@ -140,6 +141,25 @@ def test_the_conversion_follows_its_source_and_has_no_bias():
     with explanation_mode(trained):
         output, weights = output_and_gradient(lambda x: trained.stages(x).sum().expand(4), pixels[:1])
     assert 0 < (weights * pixels[:1]).sum().item() == pytest.approx(output[0].item(), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_end_to_end_training_brings_the_last_features_nearer_and_survives_8_bits():
+    teacher = xb.load_model("resnet18.a1_in1k").requires_grad_(False)
+    images = torch.stack([photo.image for photo in xb.load_dataset("photos", size=48)])
+    student = distil(absorb_biases(teacher, images), images, 0)
+    wanted = teacher.network.forward_features(teacher.normalised(images))
+
+    def error():
+        return (student.split("layer4")[0](six_channels(images)) - wanted).square().mean().item()
+
+    before = error()
+    distil_end_to_end(student, teacher, images, 20)
+    assert (after := error()) < 0.95 * before
+    assert len(round_and_save(student, in_bytes=True)) < 11.5e6
+    assert error() == pytest.approx(after, rel=0.02)
+    lengths = student.stages.layer4[1].conv2.weight.flatten(1).norm(dim=1)
+    torch.testing.assert_close(lengths, torch.ones(512))
 
 
 def test_only_a_resnet18_is_converted():

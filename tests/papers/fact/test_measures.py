@@ -13,6 +13,7 @@ from scipy import stats
 from torch.nn import functional
 
 import xaibook as xb
+from xaibook.papers.fact import measures
 from xaibook.papers.fact.measures import (
     c2_score,
     clip_describer,
@@ -180,3 +181,13 @@ def test_clips_words_are_transformers_own_at_a_temperature_of_ten(tmp_path):
     found = clip_describer(str(tmp_path), words, torch.device("cpu"))(images)
     torch.testing.assert_close(found, clip(**inputs).logits_per_image.softmax(1))
     assert found.std(1).min() > 0.01
+
+
+@given(st.integers(2, 9), st.integers(0, 99))
+def test_many_weightings_at_once_equal_one_at_a_time(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    embeddings = torch.randn(count, 4, generator=generator, dtype=torch.double)
+    embeddings[seed % count :][: seed % 2] = torch.nan
+    activations = torch.randn(6, count, generator=generator).add(0.5).relu()
+    expected = [measures.mean_cosine(embeddings, row) for row in activations]
+    assert measures.mean_cosines(embeddings, activations).tolist() == pytest.approx(expected, nan_ok=True)

@@ -11,6 +11,7 @@ import xaibook as xb
 from xaibook.papers.fact import bcos_zoo
 from xaibook.papers.fact.autoencoder import Dictionary
 from xaibook.papers.fact.bcos import explanation_mode, six_channels
+from xaibook.papers.fact.pictures import DIMMED, spotlight
 from xaibook.papers.fact.traces import colour_picture
 
 TARGET = 2
@@ -118,3 +119,24 @@ def test_the_colour_picture_is_the_bcos_packages_on_white():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(xb.XaibookError, match=message):
         call(small_fact(), random_images(1).double())
+
+
+def test_earlier_concepts_add_up_to_a_later_ones_activation():
+    network, images = small_bcos(), random_images(2).double()
+    early = xb.Fact(network, "early", Dictionary(8, 24, 3)).double().requires_grad_(False)
+    late = xb.Fact(network, "late", Dictionary(12, 30, 3)).double().requires_grad_(False)
+    codes = early.codes(images)
+    activations = late.dictionary.encode(network.stages.late(early.dictionary.decode(codes))).sum((2, 3))
+    strongest, concepts = activations.max(1)
+    torch.testing.assert_close(early.towards(late).contributions(codes, concepts).sum(1), strongest)
+    assert early(images).shape == (2, 5)  # it is still a classifier
+    with pytest.raises(xb.XaibookError, match="at a later layer"):
+        late.towards(early)
+
+
+def test_a_spotlight_keeps_the_image_where_the_map_is_high(monkeypatch):
+    heatmap = torch.zeros(1, 40, 40)
+    heatmap[:, :, :20] = 3
+    monkeypatch.setattr(xb.Fact, "maps", lambda *_: heatmap)
+    lit = spotlight(small_fact(), torch.ones(3, 40, 40), 0)
+    assert (lit[0, 20, 5], lit[0, 20, 35]) == pytest.approx((1, DIMMED))
