@@ -1,12 +1,11 @@
 """Concepts drawn on the images where they fire."""
 
-from collections.abc import Mapping
-
 import pandas as pd
 from torch import Tensor
 from torchvision.transforms.functional import gaussian_blur
 
 from xaibook.datasets.sample import Dataset
+from xaibook.experiments.studies import Tables
 from xaibook.papers.fact.traces import Fact
 
 DIMMED = 0.2  # the brightness where a concept is absent
@@ -21,13 +20,25 @@ def spotlight(model: Fact, image: Tensor, concept: int) -> Tensor:
     return image * (DIMMED + (1 - DIMMED) * light)
 
 
-def concept_strips(
-    model: Fact, photos: Dataset, tops: pd.DataFrame, headings: Mapping[int, str]
-) -> list[Strip]:
-    """Draw each concept that has a heading on its top images, which a "naming" study lists in `tops`."""
+def concept_strips(model: Fact, photos: Dataset, naming: Tables, chosen: pd.DataFrame) -> list[Strip]:
+    """Draw the `chosen` rows of a "naming" study's `words` on their top images. A column `c2` is shown too."""
     strips: list[Strip] = []
-    for concept, heading in headings.items():
-        ids = tops.loc[tops["concept"] == concept, "sample"]
-        first, *others = (spotlight(model, photos.read(name).image, concept) for name in ids)
-        strips.append((heading, first, None, {f"Photo {number}": x for number, x in enumerate(others, 2)}))
+    for row in chosen.to_dict("records"):
+        concept = row["concept"]
+        score = f", C² {row['c2']:z.2f}" if "c2" in row else ""
+        first, *others = (
+            spotlight(model, photos.read(name).image, concept) for name in _top(naming, concept)
+        )
+        tiles = {f"Photo {number}": tile for number, tile in enumerate(others, 2)}
+        strips.append((f"Concept {concept}{score}: {row['words']}", first, None, tiles))
     return strips
+
+
+def credit_line(photos: Dataset, naming: Tables, chosen: pd.DataFrame) -> str:
+    """Credit the images of `concept_strips`, in their order."""
+    return "; ".join(photos.credits[name] for concept in chosen["concept"] for name in _top(naming, concept))
+
+
+def _top(naming: Tables, concept: int) -> pd.Series:
+    rows = naming["photos"]
+    return rows.loc[rows["concept"] == concept, "sample"]
