@@ -8,7 +8,7 @@ from xaibook.datasets.sample import Dataset
 from xaibook.experiments.studies import Tables
 from xaibook.papers.fact.traces import Fact
 
-DIMMED = 0.2  # the brightness where a concept is absent
+DIMMED = 0.3  # the brightness where a concept is absent
 Strip = tuple[str, Tensor, None, dict[str, Tensor]]  # as `report.gallery` takes it
 
 
@@ -30,7 +30,7 @@ def concept_strips(model: Fact, photos: Dataset, naming: Tables, chosen: pd.Data
             spotlight(model, photos.read(name).image, concept) for name in _top(naming, concept)
         )
         tiles = {f"Photo {number}": tile for number, tile in enumerate(others, 2)}
-        strips.append((f"Concept {concept}{score}: {row['words']}", first, None, tiles))
+        strips.append((f"Concept {concept}{score}: “{row['words'].partition(',')[0]}”", first, None, tiles))
     return strips
 
 
