@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from xaibook.publish.chapter import Chapter
 
 Settings = dict[str, Any]
+CLOSE = 0.02  # in held-out accuracy
 
 
 class FactStudies:
@@ -15,11 +16,18 @@ class FactStudies:
 
     Args:
         chapter: It has the parameters.
-        held_out: The training images that choose among SAEs, if not as many as the chapter says.
+        held_out: The training images that choose among checkpoints and SAEs, if not the chapter's count.
+        like: Other studies, whose sweeps then choose each SAE's size and learning rate here too.
         changes: Settings of the "bcos" study.
     """
 
-    def __init__(self, chapter: "Chapter", held_out: int | None = None, **changes: Any) -> None:
+    def __init__(
+        self,
+        chapter: "Chapter",
+        held_out: int | None = None,
+        like: "FactStudies | None" = None,
+        **changes: Any,
+    ) -> None:
         self.chapter = chapter
         self.p = p = chapter.parameters
         self.k = chapter.choose("featured_k", {k: k for k in p.ks})
@@ -27,6 +35,7 @@ class FactStudies:
         names = "network", "standard", "data", "size", "effort", "end_to_end"
         self.backbone = {name: getattr(p, name) for name in names}
         self.backbone |= {"n_train": p.n_train or None, "n_test": p.n_test or None} | changes
+        self.like = like
         self._sweeps: dict[str, dict[tuple[int, float], Outcome]] = {}
 
     def bcos(self, *, keep: bool = False) -> Outcome:
@@ -40,17 +49,20 @@ class FactStudies:
     def sweep(self, layer: str) -> dict[tuple[int, float], Outcome]:
         """Train the candidates for a layer's SAE, and return them by size and learning rate, best first.
 
-        They are the layer's size and its half, and then the better of those at a third of the rate. The best
-        has the highest held-out accuracy or, in a tie, the fewest concepts. With no sweep there are none.
+        They are the layer's size and its half, and then the better of those at a third of the rate. Of those
+        within two points of the best held-out accuracy, the first has the smallest share of dead concepts,
+        which are active on no test image. With no sweep there are none.
         """
-        if layer not in self._sweeps and self.p.sweep and self.held_out:
+        if layer not in self._sweeps and self.p.sweep and self.held_out and not self.like:
             tried = {}
 
             def train(size: int, rate: float) -> None:
                 tried[size, rate] = self.run("dictionary", **self._recipe(layer, size=size, rate=rate))
 
             def ranked() -> list[tuple[int, float]]:
-                return sorted(tried, key=lambda choice: -tried[choice].facts["held_out"])
+                accuracy = {choice: run.facts["held_out"] for choice, run in tried.items()}
+                behind = {choice: max(max(accuracy.values()) - x, CLOSE) for choice, x in accuracy.items()}
+                return sorted(tried, key=lambda choice: (behind[choice], dead_share(tried[choice])))
 
             size = self._recipe(layer)["dictionary"]["size"]
             train(size // 2, self.p.rate)
@@ -61,7 +73,7 @@ class FactStudies:
 
     def sae(self, layer: str, k: int | None = None, **changes: Any) -> Settings:
         """Return the settings that name the sparse autoencoder chosen at `layer`, with `changes` to them."""
-        best = dict(zip(["size", "rate"], next(iter(self.sweep(layer)), ()), strict=False))
+        best = dict(zip(["size", "rate"], next(iter((self.like or self).sweep(layer)), ()), strict=False))
         return self._recipe(layer, **best | {"k": k or self.k} | changes)
 
     def seeds(self, layer: str) -> list[Settings]:
@@ -98,6 +110,11 @@ class FactStudies:
         size = dict(zip(p.layers, p.sizes, strict=True)).get(layer, p.sizes[-1])
         recipe = {"size": size, "k": self.k, "steps": p.steps, "batch": p.vectors, "rate": p.rate}
         return {"layer": layer, "dictionary": recipe | {"held_out": self.held_out} | changes}
+
+
+def dead_share(sae: Outcome) -> float:
+    """Return the share of an SAE's concepts that are active on no test image."""
+    return float((sae.tables["concepts"]["active"] == 0).mean())
 
 
 def stage(layer: str) -> str:
