@@ -13,13 +13,6 @@ MOST_WIDENINGS = 8  # of a search's grid
 _WITH_OFFSETS = ("paper", "code")
 
 
-def needed_data(chapter: "Chapter") -> str | tuple[str, dict[str, Any]]:
-    """Name the data set with spatial concepts, as `Chapter.needs` takes it."""
-    p = chapter.parameters
-    chosen = {"classes": [int(label) for label in p.classes] or None, "attributes": p.attributes}
-    return ("cub", chosen) if p.data == "cub" else p.data
-
-
 def shared_settings(chapter: "Chapter") -> dict[str, Any]:
     """Turn a chapter's parameters into settings of the study `concept_model`: data, backbone and recipe."""
     p = chapter.parameters
