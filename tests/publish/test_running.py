@@ -69,6 +69,7 @@ def test_the_book_profile_declares_every_data_set_and_network_that_was_recorded(
         "photos",
         "planted",
         "simulated_wafers",
+        "coco_open",  # for a gallery, which a run leaves out if it is missing
     }
     pretrained = {model for model in manifest["weights"] if "(seed" not in model}
     assert pretrained <= {*wanted.weights, *wanted.optional_weights, *wanted.example_weights}

@@ -91,7 +91,7 @@ def test_the_controls_train_the_networks_of_the_live_examples(profile):
 
 def recorded_networks():
     outcomes = recorded_outcomes(read_recording(paths.results_dir() / "wafer"))
-    return {trained.name: trained for trained in outcomes.values()}
+    return {trained.name: trained for trained in outcomes.values() if trained.study.kind == "training"}
 
 
 def test_the_recorded_networks_keep_the_papers_grids():

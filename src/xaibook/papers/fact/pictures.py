@@ -12,11 +12,17 @@ DIMMED = 0.3  # the brightness where a concept is absent
 Strip = tuple[str, Tensor, None, dict[str, Tensor]]  # as `report.gallery` takes it
 
 
-def spotlight(model: Fact, image: Tensor, concept: int) -> Tensor:
-    """Dim a (3, H, W) image wherever a concept's map, blurred by a twentieth of the side, is low."""
+def smooth_map(model: Fact, image: Tensor, concept: int) -> Tensor:
+    """Blur a concept's map of a (3, H, W) image by a twentieth of the side, and return its positive part."""
     sigma = image.shape[-1] / 20
-    blurred = gaussian_blur(model.maps(image, [concept]), [2 * round(2 * sigma) + 1] * 2, [sigma] * 2)
-    light = (2 * blurred / blurred.max().clamp_min(1e-30)).clamp(0, 1)
+    width = 2 * round(2 * sigma) + 1
+    return gaussian_blur(model.maps(image, [concept]), [width] * 2, [sigma] * 2)[0].clamp_min(0)
+
+
+def spotlight(model: Fact, image: Tensor, concept: int) -> Tensor:
+    """Dim the image wherever `smooth_map` is under half its peak."""
+    heatmap = smooth_map(model, image, concept)
+    light = (2 * heatmap / heatmap.max().clamp_min(1e-30)).clamp_max(1)
     return image * (DIMMED + (1 - DIMMED) * light)
 
 
