@@ -136,7 +136,7 @@ def test_recorded_rows_are_what_the_code_computes(real_data, monkeypatch, name):
     if name in LEFT_TO_VERIFY:
         recording.tables["scores"] = recording.tables["scores"].query(f"not ({LEFT_TO_VERIFY[name]})")
         monkeypatch.setattr(type(recording), "altered", lambda _: [])
-    photos = {"primer": 12, "ascent": 21, "fact": 10, "wafer": 2, "bicam_controls": 3}
+    photos = {"primer": 12, "ascent": 21, "fact": 10, "wafer": 12, "wafer_controls": 2, "bicam_controls": 3}
     found = verify(recording, photos=photos.get(name, photos.get(paper, 1)))
     assert found.problems == []
     assert found.rows > 100

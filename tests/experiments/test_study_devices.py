@@ -51,6 +51,7 @@ def test_facts_sums_close_where_tf32_is_the_default():
 @pytest.mark.parametrize("name", ["dictionary", "fact", "crp", "craft", "deletion", "naming"])
 def test_a_device_without_doubles_gives_the_same_rows(name, monkeypatch):
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda _: None)
+    monkeypatch.setattr("xaibook.papers.fact.autoencoder.fast_in_bf16", lambda _: False)  # on both devices
     expected = outcomes(name)
     with NoDoubles(), Constructors():
         found = uncached(STUDIES[name], PRETEND)

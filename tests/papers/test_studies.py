@@ -248,7 +248,7 @@ def test_one_step_of_the_paper_profile_at_random_weights():
         "predicate-matrix-binary": "1 0\n0 1",
     }.items():
         (folder / f"{name}.txt").write_text(text)
-    settings = {name: PAPER[name] for name in ("backbone", "frozen", "stem", "heads", "warm_up")}
+    settings = {name: PAPER[name] for name in ("backbone", "frozen", "stem", "warm_up")}
     settings |= {
         "data": "awa2",
         "options": {"size": PAPER["side"]},

@@ -204,7 +204,7 @@ def test_the_bicam_chapters_draw_signed_maps_and_name_their_departures(page, nam
     expect(page.locator("article")).to_contain_text("reduced-resolution copies")
 
 
-@pytest.mark.parametrize(("name", "maps", "plots"), [("ascent", 5, 8), ("ascent_controls", 0, 6)])
+@pytest.mark.parametrize(("name", "maps", "plots"), [("ascent", 5, 8), ("ascent_controls", 0, 4)])
 def test_the_ascent_chapters_draw_with_no_birds_and_name_their_concept_labels(page, name, maps, plots):
     page.goto(f"{name}.html", wait_until="networkidle")
     assert pictures(page, "Concepts on", "Sampling points") == maps

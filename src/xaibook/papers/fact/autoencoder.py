@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +68,8 @@ def sae_loss(sae: Dictionary, vectors: Tensor, dead: Tensor) -> tuple[Tensor, Te
     r"""Return the loss and the concepts that fired. The loss is :math:`\|f - \hat f\|^2`, plus 1/32 of the
     share of that error which the `dead` concepts fail to explain (Gao et al., 2025).
     """
-    fast = torch.autocast(vectors.device.type, torch.bfloat16, fast_in_bf16(vectors.device))
+    device = vectors.device
+    fast = torch.autocast(device.type, torch.bfloat16) if fast_in_bf16(device) else nullcontext()
     with torch.no_grad(), fast:
         chosen = functional.linear(vectors, sae.encoder).float().topk(sae.k, sorted=False).indices
     # Only the chosen scores get a gradient, so only they are computed in full precision.
