@@ -206,14 +206,14 @@ def _measure_part(
         edited = model.logits(codes, torch.ones_like(shares).scatter(1, shares.argmax(1, keepdim=True), 0))
         residual = features - model.dictionary.decode(codes)
         ids = [next(names) for _ in labels]
-        pixel_sums = torch.full_like(logit, torch.nan)
+        pixel_sums = torch.full((len(ids),), torch.nan)
         if rows := [row for row, name in enumerate(ids) if name in traced]:
             maps = model.batch_maps(images[rows], strengths[rows].argmax(1, keepdim=True).tolist())
-            pixel_sums[rows] = torch.cat(maps).sum((1, 2))
+            pixel_sums[rows] = torch.cat(maps).sum((1, 2)).cpu()
         measures = {
             "logit": logit,
             "logit_error": ((shares.sum(1) - logit) / logit).abs(),
-            "pixel_error": (pixel_sums / strengths.amax(1) - 1).abs(),
+            "pixel_error": (pixel_sums / strengths.amax(1).cpu() - 1).abs(),
             "explained": 1 - residual.square().sum((1, 2, 3)) / features.square().sum((1, 2, 3)),
             "active": (strengths > 0).sum(1),
             "covering": count_for_share(shares),
