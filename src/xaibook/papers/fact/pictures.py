@@ -27,7 +27,7 @@ def spotlight(model: Fact, image: Tensor, concept: int) -> Tensor:
 
 
 def concept_strips(model: Fact, photos: Dataset, naming: Tables, chosen: pd.DataFrame) -> list[Strip]:
-    """Draw the `chosen` rows of a "naming" study's `words` on their top images. A column `c2` is shown too."""
+    """Draw the `chosen` rows of a "naming" study's `words` on their top images, with any column `c2`."""
     strips: list[Strip] = []
     for row in chosen.to_dict("records"):
         concept = row["concept"]
