@@ -140,10 +140,11 @@ def sobol(model: Fact, codes: Tensor, target: int, designs: int, seed: int, batc
     indices = codes.new_zeros(len(codes))
     # Decoding only the active concepts is several times quicker.
     directions = torch.eye(len(codes)).to(codes) if model.dictionary is None else model.dictionary.decoder
+    directions = directions[active]
     strengths = codes[active].movedim(0, -1)
 
     def logits(masks: Tensor) -> Tensor:
-        return model.back(((strengths * masks[:, None, None]) @ directions[active]).movedim(-1, 1))
+        return model.back(((strengths * masks[:, None, None]) @ directions).movedim(-1, 1))
 
     def logit(masks: Tensor) -> Tensor:
         return in_batches(logits, masks.to(codes), batch_size)[:, target]
